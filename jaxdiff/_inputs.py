@@ -1,0 +1,113 @@
+"""What every op does to its arguments first: arrays, dtypes, axes and masks."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Axis = int | Sequence[int] | None
+
+
+def as_array(op: str, name: str, x: Any) -> jax.Array:
+    """Returns `x` as a JAX array. Like `jax.numpy`, takes arrays and scalars but no lists."""
+    numeric = isinstance(x, np.ndarray | np.generic) and x.dtype.kind not in "OSUMm"
+    if isinstance(x, np.ma.MaskedArray):
+        raise TypeError(
+            f"{op}: `{name}` is a NumPy masked array, whose mask JAX would ignore. "
+            f"Pass `{name}.data`, and `~np.ma.getmaskarray({name})` as the mask."
+        )
+    if not (numeric or isinstance(x, jax.Array | bool | int | float | complex)) and not hasattr(
+        x, "__jax_array__"
+    ):
+        got = f"an array of dtype {x.dtype}" if isinstance(x, np.ndarray) else type(x).__name__
+        raise TypeError(
+            f"{op}: `{name}` must be a numeric array or scalar, got {got}. "
+            f"Convert it with jnp.asarray({name})."
+        )
+    return jnp.asarray(x)
+
+
+def inexact_dtype(dtype: Any) -> np.dtype:
+    """The dtype that `jax.numpy` computes in: integers and booleans become floats."""
+    if jnp.issubdtype(dtype, jnp.inexact):
+        return np.dtype(dtype)
+    return np.dtype(np.float64 if np.dtype(dtype).itemsize == 8 else np.float32)
+
+
+def working_dtype(dtype: Any) -> np.dtype:
+    """The dtype to accumulate in: at least float32."""
+    dtype = inexact_dtype(dtype)
+    return np.dtype(np.float32) if dtype.itemsize < 4 else dtype
+
+
+def single_axis(op: str, axis: Any, shape: tuple[int, ...]) -> int:
+    """Returns `axis` as a non-negative index into `shape`."""
+    try:
+        if isinstance(axis, bool):
+            raise TypeError
+        index = operator.index(axis)
+    except TypeError:
+        raise TypeError(
+            f"{op}: expected an integer axis, got {axis!r}. Under jit, make it a static argument."
+        ) from None
+    if not -len(shape) <= index < len(shape):
+        fix = f"Use {-len(shape)} to {len(shape) - 1}." if shape else "A scalar has no axes."
+        raise ValueError(f"{op}: axis {index} is out of range for shape {shape}. {fix}")
+    return index % len(shape)
+
+
+def reduction_axes(op: str, axis: Axis, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Returns the sorted, non-negative axes that `axis` names; `None` names all."""
+    if axis is None:
+        return tuple(range(len(shape)))
+    if not isinstance(axis, tuple | list):
+        return (single_axis(op, axis, shape),)
+    axes = sorted(single_axis(op, a, shape) for a in axis)
+    if len(set(axes)) != len(axes):
+        raise ValueError(f"{op}: axis {axis} repeats an axis of shape {shape}. Name each once.")
+    return tuple(axes)
+
+
+def as_mask(op: str, name: str, mask: Any) -> jax.Array:
+    """Returns `mask` as a boolean array. Integers count where they are not zero."""
+    if isinstance(mask, np.ndarray) and mask.dtype.kind in "iu":
+        mask = mask != 0  # Before JAX narrows 64-bit integers, which could make one zero.
+    mask = as_array(op, name, mask)
+    if jnp.issubdtype(mask.dtype, jnp.inexact):
+        raise TypeError(
+            f"{op}: `{name}` has dtype {mask.dtype}, but must be boolean or integer: floats could "
+            f"mean weights or additive logits. Say which entries count, as in `{name} > 0`."
+        )
+    return mask.astype(bool)
+
+
+def aligned_mask(op: str, name: str, mask: Any, shape: tuple[int, ...], axis: Axis) -> jax.Array:
+    """Returns a boolean mask of the rank of `shape` that broadcasts to it.
+
+    Trailing-axis broadcasting is refused, because on a square array it would put a mask on the
+    wrong axis without any error.
+    """
+    mask = as_mask(op, name, mask)
+    rank = len(shape)
+    if mask.ndim == 0:
+        return mask.reshape((1,) * rank)
+    if mask.ndim == rank and all(m in (1, n) for m, n in zip(mask.shape, shape, strict=True)):
+        return mask
+    expected = f"a scalar, or of rank {rank} with each length equal to the array's or 1"
+    if axis is not None and not isinstance(axis, tuple | list):
+        along = single_axis(op, axis, shape)
+        if mask.shape == (shape[along],):
+            return jnp.expand_dims(mask, [a for a in range(rank) if a != along])
+        expected += f", or of shape {(shape[along],)} to lie along axis {axis}"
+    fix = (
+        f"Add the missing axes where they belong, as in `{name}[:, None]`."
+        if mask.ndim < rank and all(m in (1, *shape) for m in mask.shape)
+        else "Build it from the array that it masks."
+    )
+    raise ValueError(
+        f"{op}: `{name}` has shape {mask.shape}, which does not fit an array of shape {shape}. "
+        f"It must be {expected}. {fix}"
+    )

@@ -1,0 +1,27 @@
+"""The suite runs in JAX's strictest settings, with x64 on and four CPU devices."""
+
+import jax
+import pytest
+from hypothesis import HealthCheck, settings
+
+jax.config.update("jax_enable_x64", True)
+jax.config.update("jax_numpy_dtype_promotion", "strict")
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_num_cpu_devices", 4)
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=25,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _release_compiled_code():
+    """Thousands of live executables exhaust the memory maps that Linux gives one process."""
+    yield
+    jax.clear_caches()
