@@ -1,0 +1,174 @@
+"""The public `custom_vjp`: resolves a call's arguments and binds the traced rule."""
+
+import functools
+import inspect
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Generic, TypeVar
+
+import jax
+from jax.extend.core import valid_jaxtype
+
+from jaxdiff._rule.primitives import call
+from jaxdiff._rule.traced import Rule, TraceCache
+
+T = TypeVar("T")
+
+
+class custom_vjp(Generic[T]):
+    """Gives a function a hand-written derivative, which then serves every mode and order.
+
+    It is used as `jax.custom_vjp` is, and reverse mode runs `fwd` and `bwd` just as JAX would.
+    Forward mode is the transpose of `bwd`, so it needs a `bwd` that is linear in the cotangent;
+    any other raises `TypeError` there. Higher derivatives differentiate `fwd` and `bwd`: let
+    `fwd` call the decorated function and they use the rule too.
+
+    As under `jax.jit`, the three functions are traced once for each set of argument shapes, so
+    they must be pure. They may not close over a traced value: pass it as an argument, and return
+    `None` as its cotangent if it needs none.
+
+    Args:
+        fun: The function. Its arguments and results are pytrees of arrays.
+        nondiff_argnums: Positions of arguments that are not arrays, such as functions or options.
+            `bwd` receives them first. Unhashable ones cost a new trace on every call.
+        nondiff_argnames: The same, by name.
+
+    Example:
+        >>> @jd.custom_vjp
+        ... def log1pexp(x):
+        ...     return jnp.logaddexp(0.0, x)
+        >>> log1pexp.defvjp(lambda x: (log1pexp(x), x), lambda x, g: (g * jax.nn.sigmoid(x),))
+        >>> print(jax.jacfwd(log1pexp)(100.0), jax.hessian(log1pexp)(0.0))
+        1.0 0.25
+    """
+
+    def __init__(
+        self,
+        fun: Callable[..., T],
+        nondiff_argnums: Sequence[int] = (),
+        nondiff_argnames: Sequence[str] = (),
+    ) -> None:
+        if not callable(fun):
+            raise TypeError(f"custom_vjp: expected a function, got {fun!r}.")
+        if not isinstance(nondiff_argnums, Sequence) or not all(
+            isinstance(i, int) and i >= 0 for i in nondiff_argnums
+        ):
+            raise TypeError(
+                "custom_vjp: `nondiff_argnums` must be a tuple of non-negative positions, such as "
+                f"(0,), got {nondiff_argnums!r}."
+            )
+        functools.update_wrapper(self, fun, updated=())
+        self._name = getattr(fun, "__name__", type(fun).__name__)
+        self._reverse_only = jax.custom_vjp(fun, nondiff_argnums, nondiff_argnames)
+        self._cache: TraceCache[tuple[Rule, Any]] | None = None
+        self.fun = fun
+        self.nondiff_argnums = tuple(self._reverse_only.nondiff_argnums)
+
+    def defvjp(
+        self,
+        fwd: Callable[..., tuple[T, Any]],
+        bwd: Callable[..., tuple[Any, ...]],
+        symbolic_zeros: bool = False,
+        optimize_remat: bool = False,
+    ) -> None:
+        """Sets the rule.
+
+        Args:
+            fwd: Takes the function's arguments and returns `(result, residuals)`.
+            bwd: Takes the non-differentiable arguments, the residuals and the result's cotangent.
+                Returns a tuple with one cotangent, or `None`, for each other argument.
+            symbolic_zeros: As in JAX, tells `fwd` which arguments are perturbed. The cotangents
+                that `bwd` receives are always arrays.
+            optimize_remat: As in JAX.
+        """
+        self._reverse_only.defvjp(fwd, bwd, symbolic_zeros, optimize_remat)
+        self._cache = TraceCache()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> T:
+        if self._cache is None:
+            raise AttributeError(
+                f"`{self._name}` has no derivative rule yet. Call {self._name}.defvjp(fwd, bwd)."
+            )
+        static, dynamic = self._split(self._positional(args, kwargs))
+        leaves, tree = jax.tree.flatten(dynamic)
+        self._check_leaves(leaves, dynamic)
+        rule, out_tree = self._cache.get(
+            (_static_key(static), tree), leaves, lambda: self._trace(static, tree, leaves)
+        )
+        return jax.tree.unflatten(out_tree, call(rule, *leaves))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "custom_vjp[T]":
+        return self  # As for any function, so that a model which holds one can be copied.
+
+    def _positional(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        """Rules take positions only, so keywords and defaults are resolved as JAX does."""
+        if isinstance(self.fun, functools.partial) and not kwargs:
+            return args
+        try:
+            signature = inspect.signature(self.fun)
+        except ValueError:  # A built-in function without one.
+            if kwargs:
+                raise TypeError(f"`{self._name}` takes its arguments by position.") from None
+            return args
+        bound = signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        if keyword_only := sorted(bound.kwargs.keys() & kwargs.keys()):
+            raise TypeError(
+                f"`{self._name}` got the keyword-only arguments {keyword_only}, which a derivative "
+                "rule cannot receive. Make them positional parameters."
+            )
+        return bound.args
+
+    def _split(self, args: tuple[Any, ...]) -> tuple[dict[int, Any], dict[int, Any]]:
+        if self.nondiff_argnums and max(self.nondiff_argnums) >= len(args):
+            raise TypeError(
+                f"`{self._name}` has nondiff_argnums={self.nondiff_argnums}, but got only "
+                f"{len(args)} arguments. Positions count from 0."
+            )
+        static = {i: args[i] for i in self.nondiff_argnums}
+        for i, value in static.items():
+            if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
+                raise TypeError(
+                    f"Argument {i} of `{self._name}` is traced, but listed in `nondiff_argnums`. "
+                    "Take it off that list, and return None as its cotangent."
+                )
+        return static, {i: arg for i, arg in enumerate(args) if i not in static}
+
+    def _check_leaves(self, leaves: list[Any], dynamic: dict[int, Any]) -> None:
+        if all(map(valid_jaxtype, leaves)):
+            return
+        for i, arg in dynamic.items():
+            for leaf in jax.tree.leaves(arg):
+                if not valid_jaxtype(leaf):
+                    raise TypeError(
+                        f"Argument {i} of `{self._name}` holds a {type(leaf).__name__}, which is "
+                        f"not an array. Add {i} to `nondiff_argnums`."
+                    )
+
+    def _trace(self, static: dict[int, Any], tree: Any, leaves: list[Any]) -> tuple[Rule, Any]:
+        result_types: list[tuple[Any, list[str]]] = []
+
+        def flat(fun: Callable[..., T], *leaves: Any) -> list[jax.Array]:
+            args = static | jax.tree.unflatten(tree, leaves)
+            outs, out_tree = jax.tree.flatten(fun(*map(args.get, sorted(args))))
+            avals = map(jax.typeof, outs)
+            types = out_tree, [f"{aval.dtype}{list(aval.shape)}" for aval in avals]
+            if not result_types:
+                result_types.append(types)
+            elif types != result_types[0]:
+                raise TypeError(
+                    f"`{self._name}` returns {result_types[0]}, but its forward rule returns "
+                    f"{types}. The rule must return a pair: the same result, and the residuals."
+                )
+            return outs
+
+        plain, with_vjp = (functools.partial(flat, f) for f in (self.fun, self._reverse_only))
+        return Rule(self._name, plain, with_vjp, leaves), result_types[0][0]
+
+
+def _static_key(value: Any) -> Hashable:
+    """Tells apart values that compare equal but trace differently: 1, 1.0 and True; ±0.0."""
+    if isinstance(value, dict):
+        return type(value), tuple((k, _static_key(v)) for k, v in value.items())
+    if isinstance(value, tuple | list):
+        return type(value), tuple(map(_static_key, value))
+    return type(value), repr(value) if isinstance(value, float | complex) else value

@@ -1,0 +1,164 @@
+"""The two primitives behind `custom_vjp`.
+
+`call_p` is the function. It is opaque to partial evaluation, which is what inlines a
+`jax.custom_jvp` in a `scan` and so loses its rule at second order.
+
+`tangent_p` is the function's derivative, linear in the tangents. Reverse mode transposes it, which
+runs the backward rule as written. Only forward mode evaluates it, by transposing that rule.
+"""
+
+from collections.abc import Sequence
+from itertools import compress
+from typing import Any
+
+import jax
+from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
+from jax.interpreters import ad, batching, mlir
+
+from jaxdiff._rule.linearity import maps_zero_to_zero
+from jaxdiff._rule.traced import Derivative, Rule, is_inexact, replaced
+
+call_p = Primitive("jaxdiff_call")
+call_p.multiple_results = True
+tangent_p = Primitive("jaxdiff_tangent")
+tangent_p.multiple_results = True
+
+
+def call(rule: Rule, *args: Any) -> Sequence[jax.Array]:
+    # The jaxprs are parameters of their own so that walkers and printers find them.
+    return call_p.bind(*args, jaxpr=rule.primal, rule=rule)
+
+
+def _call_jvp(
+    primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: ClosedJaxpr, rule: Rule
+) -> tuple[list[Any], list[Any]]:
+    perturbed = tuple(
+        not isinstance(t, ad.Zero) and is_inexact(jax.typeof(x))
+        for x, t in zip(primals, tangents, strict=True)
+    )
+    zeros = [ad.Zero(aval.to_tangent_aval()) for aval in jaxpr.out_avals]
+    if not any(perturbed):
+        return list(call(rule, *primals)), zeros
+    derivative = rule.derivative(perturbed, primals)
+    values = jaxpr_as_fun(derivative.forward)(*primals)
+    outs, residuals = values[: len(zeros)], values[len(zeros) :]
+    moved = tangent_p.bind(
+        *residuals,
+        *compress(tangents, perturbed),
+        backward=derivative.backward,
+        derivative=derivative,
+    )
+    return outs, replaced(zeros, [is_inexact(aval) for aval in jaxpr.out_avals], moved)
+
+
+def _call_transpose(
+    cotangents: Sequence[Any], *args: Any, jaxpr: ClosedJaxpr, rule: Rule
+) -> list[Any]:
+    """Serves a backward rule that applies a linear op to its cotangent."""
+    linear = [ad.is_undefined_primal(x) for x in args]
+    transposed = jax.linear_transpose(
+        lambda *values: jaxpr_as_fun(jaxpr)(*replaced(args, linear, values)),
+        *[ad.zeros_like_aval(x.aval) for x in compress(args, linear)],
+    )
+    results = transposed([ad.instantiate_zeros(ct) for ct in cotangents])
+    return replaced([None] * len(args), linear, results)
+
+
+def _vmap_options(axis: Any, dims: Sequence[int | None]) -> dict[str, Any]:
+    return {
+        "in_axes": tuple(dims),
+        "axis_size": axis.size,
+        "axis_name": axis.name,
+        "spmd_axis_name": axis.spmd_name,
+    }
+
+
+def _is_batched(axis: Any, dims: Sequence[int | None], jaxpr: ClosedJaxpr) -> bool:
+    """A collective over the mapped axis needs batching even when no operand has that axis."""
+    return any(d is not None for d in dims) or any(
+        getattr(effect, "name", None) == axis.name for effect in jaxpr.effects
+    )
+
+
+def _call_batch(
+    axis: Any, args: Sequence[Any], dims: Sequence[int | None], *, jaxpr: ClosedJaxpr, rule: Rule
+) -> tuple[Sequence[Any], list[int | None]]:
+    if not _is_batched(axis, dims, jaxpr):
+        return call(rule, *args), [None] * len(jaxpr.out_avals)
+    return call(rule.batched(args, **_vmap_options(axis, dims)), *args), [0] * len(jaxpr.out_avals)
+
+
+def _push_forward(*operands: Any, backward: ClosedJaxpr, derivative: Derivative) -> list[Any]:
+    n = derivative.num_residuals
+    residuals, tangents = operands[:n], operands[n:]
+    refusal = (
+        f"Forward mode (jvp, jacfwd) through `{derivative.name}` is the transpose of its backward "
+        "rule, which must therefore be linear in the cotangent, but {}. Use reverse mode (grad, "
+        "vjp, jacrev), or make every term a product of the cotangent and the residuals. A linear "
+        "solve by `while_loop` can be wrapped in `lax.custom_linear_solve`."
+    )
+    if not maps_zero_to_zero(derivative):
+        raise TypeError(refusal.format("it has a term that does not vanish with the cotangent"))
+    examples = [ad.zeros_like_aval(aval) for aval in backward.in_avals[n:]]
+    try:
+        transposed = jax.linear_transpose(
+            lambda *cotangents: jaxpr_as_fun(backward)(*residuals, *cotangents), *examples
+        )
+        return list(transposed(list(tangents)))
+    except (AssertionError, RuntimeError, TypeError, ValueError) as error:
+        detail = f" ({str(error).splitlines()[0]})" if str(error) else ""
+        raise TypeError(refusal.format(f"JAX cannot transpose it{detail}")) from error
+
+
+def _tangent_transpose(
+    cotangents: Sequence[Any], *operands: Any, backward: ClosedJaxpr, derivative: Derivative
+) -> list[Any]:
+    residuals, tangents = operands[: derivative.num_residuals], operands[derivative.num_residuals :]
+    if all(isinstance(ct, ad.Zero) for ct in cotangents):
+        return [None] * len(operands)
+    results = jaxpr_as_fun(backward)(*residuals, *map(ad.instantiate_zeros, cotangents))
+    return [None] * len(residuals) + [
+        ct if ad.is_undefined_primal(t) else None for t, ct in zip(tangents, results, strict=True)
+    ]
+
+
+def _tangent_jvp(
+    primals: Sequence[Any], tangents: Sequence[Any], **params: Any
+) -> tuple[list[Any], list[Any]]:
+    perturbed = [not isinstance(t, ad.Zero) for t in tangents]
+    return jax.jvp(
+        lambda *moving: _push_forward(*replaced(primals, perturbed, moving), **params),
+        list(compress(primals, perturbed)),
+        list(compress(tangents, perturbed)),
+    )
+
+
+def _tangent_batch(
+    axis: Any, args: Sequence[Any], dims: Sequence[int | None], **params: Any
+) -> tuple[Sequence[Any], list[int | None]]:
+    if not _is_batched(axis, dims, params["backward"]):
+        outs = tangent_p.bind(*args, **params)
+        return outs, [None] * len(outs)
+    outs = jax.vmap(lambda *xs: _push_forward(*xs, **params), **_vmap_options(axis, dims))(*args)
+    return outs, [0] * len(outs)
+
+
+def _evaluate(*args: Any, jaxpr: ClosedJaxpr, rule: Rule) -> list[jax.Array]:
+    return jaxpr_as_fun(jaxpr)(*args)
+
+
+call_p.def_impl(lambda *args, jaxpr, rule: rule.compiled(*args))
+call_p.def_effectful_abstract_eval(lambda *_, jaxpr, rule: (jaxpr.out_avals, jaxpr.effects))
+mlir.register_lowering(call_p, mlir.lower_fun(_evaluate, multiple_results=True))
+ad.primitive_jvps[call_p] = _call_jvp
+ad.primitive_transposes[call_p] = _call_transpose
+batching.fancy_primitive_batchers[call_p] = _call_batch
+
+tangent_p.def_impl(_push_forward)
+tangent_p.def_abstract_eval(
+    lambda *_, backward, derivative: backward.in_avals[derivative.num_residuals :]
+)
+mlir.register_lowering(tangent_p, mlir.lower_fun(_push_forward, multiple_results=True))
+ad.primitive_jvps[tangent_p] = _tangent_jvp
+ad.primitive_transposes[tangent_p] = _tangent_transpose
+batching.fancy_primitive_batchers[tangent_p] = _tangent_batch

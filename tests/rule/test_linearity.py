@@ -1,0 +1,67 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from numpy.testing import assert_allclose
+
+import jaxdiff as jd
+
+X = np.array([0.5, -1.0, 2.0])
+G = np.array([3.0, -0.25, 1.5])
+
+
+def with_backward(rule):
+    f = jd.custom_vjp(lambda x: x)
+    f.defvjp(lambda x: (x, (x, jnp.zeros_like(x))), lambda saved, g: (rule(g, *saved),))
+    return f
+
+
+double = jd.custom_vjp(lambda x: 2 * x)
+double.defvjp(lambda x: (2 * x, None), lambda _, g: (double(g),))
+
+NOT_LINEAR = {
+    "clip": lambda g, x, _: jnp.clip(g, -1, 1),
+    "square": lambda g, x, _: g * g,
+    "unit length": lambda g, x, _: g / jnp.linalg.norm(g),
+    "select on the cotangent": lambda g, x, _: jnp.where(g > 0, g, 0),
+    "branch on the cotangent": lambda g, x, _: lax.cond(g[0] > 0, lambda: g, lambda: -g),
+    "rounded": lambda g, x, _: g.astype(int).astype(g.dtype),
+    "cotangent forgotten": lambda g, x, _: jnp.maximum(x, 0),
+    "constant added": lambda g, x, _: g + 1,
+    "residual added": lambda g, x, _: g + 0.1 * x,
+    "constant branch": lambda g, x, _: jnp.where(x > 0, g, 1.0),
+    "constant in a cond": lambda g, x, _: lax.cond(x[0] < 0, lambda: g, lambda: x),
+    "constant in a loop": lambda g, x, _: lax.fori_loop(0, 2, lambda i, c: c + x, g),
+    "nonlinear rule": lambda g, x, _: jd.clip_norm(g, 1.0),
+}
+LINEAR = {
+    "select": lambda g, x, _: jnp.where(x > 0, g, 0),
+    "scatter": lambda g, x, _: jnp.zeros(3).at[jnp.argsort(x)].add(g),
+    "saved zeros": lambda g, x, zeros: zeros.at[0].set(g[1]),
+    "zero by product": lambda g, x, _: g + 0 * x,
+    "no gradient": lambda g, x, _: None,
+    "pad": lambda g, x, _: jnp.pad(g[1:], (0, 1)),
+    "solve": lambda g, x, _: jnp.linalg.solve(jnp.diag(x) + 0.1, g),
+    "cond": lambda g, x, _: lax.cond(x[0] > 0, lambda: x * g, lambda: jnp.zeros(3)),
+    "scan": lambda g, x, z: lax.scan(lambda c, a: (jnp.cumsum(c) + a * g, None), z, x)[0],
+    "linear rule": lambda g, x, _: double(g) * x,
+}
+
+
+@pytest.mark.parametrize("name", NOT_LINEAR)
+def test_a_nonlinear_rule_runs_in_reverse_mode_and_is_refused_in_forward_mode(name):
+    f = with_backward(NOT_LINEAR[name])
+    expected = NOT_LINEAR[name](jnp.asarray(G), jnp.asarray(X), None)
+    assert_allclose(jax.vjp(f, X)[1](G)[0], expected)
+    for forward in (lambda x: jax.jvp(f, (x,), (x,)), jax.jit(jax.jacfwd(f))):
+        with pytest.raises(TypeError, match=r"linear in the cotangent.*Use reverse mode"):
+            forward(X)
+
+
+@pytest.mark.parametrize("name", LINEAR)
+def test_forward_mode_is_the_transpose_of_a_linear_rule(name):
+    f = with_backward(LINEAR[name])
+    rows = [LINEAR[name](g, jnp.asarray(X), jnp.zeros(3)) for g in jnp.eye(3)]
+    expected = np.zeros((3, 3)) if rows[0] is None else np.stack(rows)
+    assert_allclose(jax.jacfwd(f)(X), expected, rtol=1e-13)
