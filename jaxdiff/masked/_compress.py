@@ -1,0 +1,122 @@
+"""Boolean selection with a static result size."""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxdiff._inputs import aligned_mask, as_array, as_mask, single_axis
+from jaxdiff.masked._arguments import as_fill, as_size
+from jaxdiff.masked._indexing import take_unchecked
+from jaxdiff.masked._select import keep
+from jaxdiff.masked._sharding import with_result_spec
+
+
+class Nonzero(NamedTuple):
+    """The result of `nonzero`."""
+
+    indices: jax.Array
+    mask: jax.Array
+    total: jax.Array
+
+
+class Compressed(NamedTuple):
+    """The result of `compress`."""
+
+    values: jax.Array
+    mask: jax.Array
+    total: jax.Array
+
+
+def nonzero(mask: ArrayLike, *, size: int | None = None) -> Nonzero:
+    """Returns where `mask` holds, in row-major order, padded or cut to a static size.
+
+    A padding index is the length of its axis. Being out of range, it is dropped by
+    `x.at[indices].set(...)` and its relatives, so it cannot overwrite a real entry.
+
+    Args:
+        mask: A boolean or integer array.
+        size: How many indices to return; `mask.size` by default.
+
+    Returns:
+        A named tuple. `indices` has shape `(size,)` for a 1-D mask and `(size, ndim)` otherwise.
+        `mask`, of shape `(size,)`, tells hits from padding. `total` is the true number of hits,
+        even above `size`.
+
+    Example:
+        >>> print(*jd.masked.nonzero(jnp.array([10, 20, -1]) == -1))
+        [2 3 3] [ True False False] 1
+    """
+    mask = as_mask("masked.nonzero", "mask", mask)
+    return _nonzero(mask, mask.size if size is None else as_size("masked.nonzero", "size", size))
+
+
+def compress(
+    x: ArrayLike,
+    mask: ArrayLike,
+    axis: int = 0,
+    *,
+    size: int | None = None,
+    fill: ArrayLike = 0,
+) -> Compressed:
+    """Returns `x[mask]` along `axis`, padded or cut to a static size.
+
+    Slices that are masked or cut off have gradient 0.
+
+    Args:
+        x: The array to select from.
+        mask: True for each slice along `axis` to keep.
+        axis: The axis to select along.
+        size: The result's length along `axis`; that of `x` by default.
+        fill: What the padding holds.
+
+    Returns:
+        A named tuple. `values` holds the kept slices in order, then padding. `mask`, of shape
+        `(size,)`, tells them apart. `total` is the true number of hits, even above `size`.
+
+    Example:
+        >>> x = jnp.array([jnp.nan, 5.0, 7.0])
+        >>> print(*jd.masked.compress(x, jnp.isfinite(x)))
+        [5. 7. 0.] [ True  True False] 2
+    """
+    op = "masked.compress"
+    x = as_array(op, "x", x)
+    axis = single_axis(op, axis, x.shape)
+    mask = aligned_mask(op, "mask", mask, x.shape, axis)
+    if any(n != 1 for a, n in enumerate(mask.shape) if a != axis):
+        raise ValueError(
+            f"{op}: `mask` has shape {mask.shape}, but selects whole slices of an array of shape "
+            f"{x.shape} along axis {axis}, so it must have shape {(x.shape[axis],)}. To select "
+            "single entries, pass `x.ravel()` and `mask.ravel()`."
+        )
+    size = x.shape[axis] if size is None else as_size(op, "size", size)
+    fill = as_fill(op, "fill", fill, x.dtype, (*x.shape[:axis], size, *x.shape[axis + 1 :]))
+    return _compress(x, mask, fill, axis, size)
+
+
+@partial(jax.jit, static_argnums=1)
+def _nonzero(mask: jax.Array, size: int) -> Nonzero:
+    total = jnp.sum(mask, dtype=int)
+    hit = jnp.arange(size) < total
+    indices = with_result_spec(_positions, (), mask, hit)
+    return Nonzero(indices[:, 0] if mask.ndim == 1 else indices, hit, total)
+
+
+def _positions(mask: jax.Array, hit: jax.Array) -> jax.Array:
+    """The coordinates of the hits, one row for each."""
+    slots = keep(mask.ravel(), jnp.cumsum(mask.ravel(), dtype=int) - 1, hit.size)
+    flat = jnp.zeros(hit.size, int).at[slots].set(jnp.arange(mask.size), mode="drop")
+    columns = []
+    for length in reversed(mask.shape):
+        flat, column = jnp.divmod(flat, max(length, 1))
+        columns.append(keep(hit, column, length))
+    return jnp.stack(columns[::-1], axis=1) if columns else jnp.zeros((hit.size, 0), int)
+
+
+@partial(jax.jit, static_argnums=(3, 4))
+def _compress(x: jax.Array, mask: jax.Array, fill: jax.Array, axis: int, size: int) -> Compressed:
+    mask = jnp.squeeze(mask, tuple(a for a in range(x.ndim) if a != axis))
+    indices, hit, total = _nonzero(jnp.broadcast_to(mask, (x.shape[axis],)), size)
+    return Compressed(take_unchecked(x, indices, hit, fill, axis), hit, total)

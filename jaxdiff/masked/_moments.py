@@ -1,0 +1,268 @@
+"""Mean, variance and standard deviation of the entries that count.
+
+The variance tries plain sums first and checks the result. Only when a sum has left the range of the
+dtype or has lost its digits does a `cond` take the slower, rescaled route.
+"""
+
+import math
+import numbers
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike
+
+from jaxdiff._inputs import Axis, inexact_dtype, working_dtype
+from jaxdiff._rule import custom_vjp
+from jaxdiff.masked._arguments import as_fill, reduced_shape, reduction_arguments
+from jaxdiff.masked._reductions import extreme
+from jaxdiff.masked._select import Axes, count, finish, keep, total
+
+
+def mean(
+    x: ArrayLike,
+    mask: ArrayLike,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    empty: ArrayLike = 0,
+) -> jax.Array:
+    """Returns the mean of the entries that count, even where their sum would overflow.
+
+    Args:
+        x: The array. Integers and booleans become floats.
+        mask: True where an entry counts: a scalar, of `x`'s rank, or 1-D along an integer `axis`.
+        axis: The axis or axes to reduce; all by default.
+        keepdims: Whether the reduced axes stay, with length 1.
+        empty: The result where nothing counts. The gradient there is 0.
+
+    Example:
+        >>> x = jnp.array([[1.0, 3.0], [jnp.nan, jnp.nan]])
+        >>> print(jd.masked.mean(x, jnp.isfinite(x), axis=1))
+        [2. 0.]
+    """
+    x, mask, axes = reduction_arguments("masked.mean", x, mask, axis)
+    shape = reduced_shape(x.shape, axes, keepdims)
+    empty = as_fill("masked.mean", "empty", empty, inexact_dtype(x.dtype), shape)
+    return _mean(x, mask, empty, axes, keepdims)
+
+
+def var(
+    x: ArrayLike,
+    mask: ArrayLike,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    empty: ArrayLike = 0,
+    ddof: float = 0,
+) -> jax.Array:
+    """Returns the variance of the entries that count, accurately even about a large mean.
+
+    Equal entries give exactly 0, with gradient 0 and the true Hessian.
+
+    Args:
+        x: The array. Integers and booleans become floats; complex input gives a real result.
+        mask: True where an entry counts: a scalar, of `x`'s rank, or 1-D along an integer `axis`.
+        axis: The axis or axes to reduce; all by default.
+        keepdims: Whether the reduced axes stay, with length 1.
+        empty: The result where no more than `ddof` entries count. The gradient there is 0.
+        ddof: The sum of squares is divided by the count less this static number.
+
+    Example:
+        >>> x = jnp.array([1.0, 3.0, jnp.inf])
+        >>> print(jd.masked.var(x, jnp.isfinite(x), ddof=1))
+        2.0
+    """
+    return _checked_spread("masked.var", x, mask, axis, keepdims, empty, ddof, root=False)
+
+
+def std(
+    x: ArrayLike,
+    mask: ArrayLike,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    empty: ArrayLike = 0,
+    ddof: float = 0,
+) -> jax.Array:
+    """Returns the standard deviation of the entries that count, even where squares overflow.
+
+    Equal entries give exactly 0. No derivative exists there, and all are taken to be 0.
+
+    Args:
+        x: The array. Integers and booleans become floats; complex input gives a real result.
+        mask: True where an entry counts: a scalar, of `x`'s rank, or 1-D along an integer `axis`.
+        axis: The axis or axes to reduce; all by default.
+        keepdims: Whether the reduced axes stay, with length 1.
+        empty: The result where no more than `ddof` entries count. The gradient there is 0.
+        ddof: The sum of squares is divided by the count less this static number.
+
+    Example:
+        >>> x = jnp.array([0.1, 0.1, 0.1, 7.0])
+        >>> print(*jax.value_and_grad(jd.masked.std)(x, x < 1))
+        0.0 [0. 0. 0. 0.]
+    """
+    return _checked_spread("masked.std", x, mask, axis, keepdims, empty, ddof, root=True)
+
+
+@partial(jax.jit, static_argnums=(3, 4))
+def _mean(x: jax.Array, mask: jax.Array, empty: jax.Array, axes: Axes, keepdims: bool) -> jax.Array:
+    x = keep(mask, x.astype(working_dtype(x.dtype)))
+    n = count(mask, x.shape, axes, x.real.dtype)
+    average = partial(_average, n=jnp.maximum(n, 1), axes=axes)
+    value = lax.complex(average(x.real), average(x.imag)) if jnp.iscomplexobj(x) else average(x)
+    return finish(value, n > 0, empty, axes, keepdims)
+
+
+def _average(x: jax.Array, n: jax.Array, axes: Axes) -> jax.Array:
+    """The plain sum may overflow and the shrunk one may underflow, but never both."""
+    shrink = 0.5 ** (math.prod(x.shape[a] for a in axes).bit_length() + 1)
+    plain = total(x, axes)
+    return jnp.where(jnp.isfinite(plain), plain / n, total(x * shrink, axes) / (n * shrink))
+
+
+def _checked_spread(
+    op: str, x: Any, mask: Any, axis: Axis, keepdims: bool, empty: Any, ddof: Any, root: bool
+) -> jax.Array:
+    x, mask, axes = reduction_arguments(op, x, mask, axis)
+    if not isinstance(ddof, numbers.Real):
+        raise TypeError(
+            f"{op}: `ddof` must be a real number known at trace time, got {ddof!r}. "
+            "Under jit, make it a static argument."
+        )
+    if not 0 <= float(ddof) < math.inf:
+        raise ValueError(
+            f"{op}: `ddof` is {ddof}, but must be finite and not negative. "
+            "Use 0 for a population and 1 for a sample."
+        )
+    dtype = jnp.finfo(inexact_dtype(x.dtype)).dtype
+    empty = as_fill(op, "empty", empty, dtype, reduced_shape(x.shape, axes, keepdims))
+    return _spread(x, mask, empty, axes, keepdims, float(ddof), root)
+
+
+class _Plan(NamedTuple):
+    """Means are taken over `axes`, and squares summed over `pooled`."""
+
+    axes: Axes
+    pooled: Axes
+    root: bool
+
+
+class _Moments(NamedTuple):
+    """The deviations are `((x - origin) * scale - centre - residue) / scale`.
+
+    `scale` is a power of two, `residue` is what rounding took from the mean `centre`, and `squares`
+    sums the squares of the scaled deviations.
+    """
+
+    origin: jax.Array
+    scale: jax.Array
+    centre: jax.Array
+    residue: jax.Array
+    squares: jax.Array
+
+
+@partial(jax.jit, static_argnums=(3, 4, 5, 6))
+def _spread(
+    x: jax.Array,
+    mask: jax.Array,
+    empty: jax.Array,
+    axes: Axes,
+    keepdims: bool,
+    ddof: float,
+    root: bool,
+) -> jax.Array:
+    if jnp.issubdtype(x.dtype, jnp.integer):
+        # Neighbouring large integers round to one float, but their offsets do not.
+        least = extreme(keep(mask, x, x.dtype.type(jnp.iinfo(x.dtype).max)), axes, largest=False)
+        x = (x - least).astype(f"uint{8 * x.dtype.itemsize}")
+    x = x.astype(working_dtype(x.dtype))
+    # The rule masks `x` itself, which saves a copy. Its cotangent is split over devices wherever
+    # the mask is, and this select, which compiles to nothing, gives `x` that same type.
+    x = jnp.where(mask, x, x)
+    n = count(mask, x.shape, axes, x.real.dtype)
+    divisors = jnp.maximum(n, 1), keep(n > ddof, n - ddof, 1)
+    if jnp.iscomplexobj(x):
+        parts = jnp.stack([x.real, x.imag], axis=-1)
+        plan = _Plan(axes, (*axes, x.ndim), root)
+        value = _deviation(plan, parts, *(a[..., None] for a in (mask, *divisors)))[0][..., 0]
+    else:
+        value = _deviation(_Plan(axes, axes, root), x, mask, *divisors)[0]
+    return finish(value, (n > ddof) | jnp.isnan(value), empty, axes, keepdims)
+
+
+def _moments(plan: _Plan, x: jax.Array, mask: jax.Array, n: jax.Array) -> _Moments:
+    axes, pooled, _ = plan
+    info = jnp.finfo(x.dtype)
+    centre = total(keep(mask, x), axes) / n
+    d = keep(mask, x - centre)
+    residue = total(d, axes) / n
+    excess = total(n * residue * residue, pooled)
+    squares = total(d * d, pooled) - excess
+    plain = _Moments(jnp.zeros_like(centre), jnp.ones_like(squares), centre, residue, squares)
+    # Squares that underflowed are negligible above this floor, and so is cancellation.
+    floor = jnp.maximum(n * float(info.tiny / info.eps), 4 * excess)
+    trusted = jnp.isfinite(squares) & ((squares > floor) | (n == 1))
+
+    def rescaled() -> _Moments:
+        low = extreme(keep(mask, x, np.inf), axes, largest=False)
+        high = extreme(keep(mask, x, -np.inf), axes, largest=True)
+        # The mean of equal entries may round, but their distance from one of them is exactly 0.
+        origin = keep(low == high, low)
+        largest = extreme(keep(low < high, jnp.maximum(-low, high), 0), pooled, largest=True)
+        exponent = jnp.clip(jnp.frexp(largest)[1], info.minexp + 2, info.maxexp - 3)
+        scale = _power_of_two(-exponent, x.dtype)
+        y = keep(mask, x - origin) * scale
+        centre = total(y, axes) / n
+        residue = total(keep(mask, y - centre), axes) / n
+        z = keep(mask, y - centre - residue)
+        return _Moments(origin, scale, centre, residue, total(z * z, pooled))
+
+    return lax.cond(trusted.all(), lambda: plain, rescaled)
+
+
+def _power_of_two(exponent: jax.Array, dtype: np.dtype) -> jax.Array:
+    """Built from its bits, because `exp2` and `ldexp` need not be exact."""
+    info = jnp.finfo(dtype)
+    biased = (exponent + (info.maxexp - 1)).astype(f"int{info.bits}")
+    return lax.bitcast_convert_type(biased << info.nmant, dtype)
+
+
+# The moments are results too, so that the rule's own derivatives follow from the rule.
+@partial(custom_vjp, nondiff_argnums=(0,))
+def _deviation(
+    plan: _Plan, x: jax.Array, mask: jax.Array, n: jax.Array, dof: jax.Array
+) -> tuple[jax.Array, _Moments]:
+    m = _moments(plan, x, mask, n)
+    if plan.root:
+        return jnp.sqrt(m.squares / dof) / m.scale, m
+    # The variance's gradient is linear in the deviations, so it needs no scale.
+    centre, residue = m.origin + m.centre / m.scale, m.residue / m.scale
+    return m.squares / m.scale / dof / m.scale, m._replace(centre=centre, residue=residue)
+
+
+def _deviation_fwd(plan: _Plan, x: jax.Array, mask: jax.Array, n: jax.Array, dof: jax.Array) -> Any:
+    value, m = _deviation(plan, x, mask, n, dof)
+    return (value, m), (x, mask, n, dof, m)
+
+
+def _deviation_bwd(plan: _Plan, residuals: Any, cotangents: Any) -> Any:
+    x, mask, n, dof, m = residuals
+    g, g_m = cotangents
+    if plan.root:
+        # ∂std = z / √(dof Σz²), ∂Σz² = 2 z scale and ∂centre = scale / n, for scaled deviations z.
+        origin, scale = lax.stop_gradient((m.origin, m.scale))
+        z = keep(mask, keep(mask, x - origin) * scale - m.centre - m.residue)
+        varies = m.squares != 0
+        slope = keep(varies, lax.rsqrt(keep(varies, m.squares, 1)) * lax.rsqrt(dof))
+        g_x = keep(varies, g) * (z * slope) + (2 * g_m.squares * z + g_m.centre / n) * scale
+    else:
+        # ∂var = 2 d / dof and ∂centre = 1 / n, for deviations d.
+        g_x = 2 * g / dof * keep(mask, x - m.centre - m.residue) + g_m.centre / n
+    return keep(mask, g_x), None, None, None
+
+
+_deviation.defvjp(_deviation_fwd, _deviation_bwd)

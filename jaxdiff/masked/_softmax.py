@@ -1,0 +1,144 @@
+"""Softmax and its relatives over the entries that count."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike
+
+from jaxdiff._inputs import Axis, inexact_dtype, working_dtype
+from jaxdiff._rule import custom_vjp
+from jaxdiff.masked._arguments import as_fill, reduced_shape, reduction_arguments, require_real
+from jaxdiff.masked._reductions import extreme
+from jaxdiff.masked._select import Axes, any_counts, finish, keep, total
+
+
+def logsumexp(
+    x: ArrayLike,
+    mask: ArrayLike,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    empty: ArrayLike = -np.inf,
+) -> jax.Array:
+    """Returns `log(sum(exp(x)))` over the entries that count, without overflow.
+
+    The gradient is `softmax`. Entries that are all `-inf` give `-inf` with gradient 0, and entries
+    of `+inf` give `+inf` and share the gradient equally.
+
+    Args:
+        x: A real array. Integers and booleans become floats.
+        mask: True where an entry counts: a scalar, of `x`'s rank, or 1-D along an integer `axis`.
+        axis: The axis or axes to reduce; all by default.
+        keepdims: Whether the reduced axes stay, with length 1.
+        empty: The result where nothing counts. The gradient there is 0.
+
+    Example:
+        >>> x = jnp.array([[1000.0, jnp.nan], [jnp.nan, jnp.nan]])
+        >>> print(jd.masked.logsumexp(x, jnp.isfinite(x), axis=1))
+        [1000.  -inf]
+    """
+    x, mask, axes = reduction_arguments("masked.logsumexp", x, mask, axis)
+    require_real("masked.logsumexp", x)
+    shape = reduced_shape(x.shape, axes, keepdims)
+    fill = as_fill("masked.logsumexp", "empty", empty, inexact_dtype(x.dtype), shape)
+    # An empty row gives -inf already, which saves the pass that looks for empty rows.
+    plain = isinstance(empty, float) and empty == -np.inf
+    return _logsumexp(x, mask, None if plain else fill, axes, keepdims)
+
+
+def softmax(x: ArrayLike, mask: ArrayLike, axis: Axis = -1) -> jax.Array:
+    """Returns the softmax of the entries that count, and 0 at the others.
+
+    A row in which nothing counts, or only `-inf`, is all 0 with gradient 0. Entries of `+inf` are
+    ties that share all the weight.
+
+    Args:
+        x: A real array. Integers and booleans become floats.
+        mask: True where an entry counts: a scalar, of `x`'s rank, or 1-D along an integer `axis`.
+        axis: The axis or axes along which the result sums to 1.
+
+    Example:
+        >>> x = jnp.array([3.0, jnp.nan, 3.0])
+        >>> print(jd.masked.softmax(x, jnp.isfinite(x)))
+        [0.5 0.  0.5]
+    """
+    x, mask, axes = reduction_arguments("masked.softmax", x, mask, axis)
+    require_real("masked.softmax", x)
+    return _softmax(x, mask, axes)
+
+
+def log_softmax(x: ArrayLike, mask: ArrayLike, axis: Axis = -1) -> jax.Array:
+    """Returns the logarithm of `softmax`, computed without underflow: `-inf` at masked entries.
+
+    A row in which nothing counts, or only `-inf`, is all `-inf` with gradient 0.
+
+    Args:
+        x: A real array. Integers and booleans become floats.
+        mask: True where an entry counts: a scalar, of `x`'s rank, or 1-D along an integer `axis`.
+        axis: The axis or axes to normalise over.
+
+    Example:
+        >>> x = jnp.array([0.0, jnp.nan, -200.0])
+        >>> print(jd.masked.log_softmax(x, jnp.isfinite(x)))
+        [   0.  -inf -200.]
+    """
+    x, mask, axes = reduction_arguments("masked.log_softmax", x, mask, axis)
+    require_real("masked.log_softmax", x)
+    return _log_softmax(x, mask, axes)
+
+
+@partial(jax.jit, static_argnums=(3, 4))
+def _logsumexp(x: jax.Array, mask: jax.Array, empty: Any, axes: Axes, keepdims: bool) -> jax.Array:
+    shifted, peak = _shifted(x, mask, axes)
+    alive = peak != -np.inf
+    value = jnp.log(keep(alive, total(jnp.exp(shifted), axes), 1)) + peak
+    if empty is None:
+        value = value.astype(inexact_dtype(x.dtype))
+        return value if keepdims else jnp.squeeze(value, axes)
+    return finish(value, any_counts(mask, x.shape, axes), empty, axes, keepdims)
+
+
+@partial(jax.jit, static_argnums=2)
+def _softmax(x: jax.Array, mask: jax.Array, axes: Axes) -> jax.Array:
+    shifted, peak = _shifted(x, mask, axes)
+    alive = peak != -np.inf
+    weights = jnp.exp(shifted)
+    value = weights / keep(alive, total(weights, axes), 1)
+    return keep(mask & alive, value).astype(inexact_dtype(x.dtype))
+
+
+@partial(jax.jit, static_argnums=2)
+def _log_softmax(x: jax.Array, mask: jax.Array, axes: Axes) -> jax.Array:
+    shifted, peak = _shifted(x, mask, axes)
+    alive = peak != -np.inf
+    value = shifted - jnp.log(keep(alive, total(jnp.exp(shifted), axes), 1))
+    return keep(mask & alive, value, -np.inf).astype(inexact_dtype(x.dtype))
+
+
+def _shifted(x: jax.Array, mask: jax.Array, axes: Axes) -> tuple[jax.Array, jax.Array]:
+    """Returns `x` less its peak, with `-inf` at entries that have no weight, and the peak."""
+    x = keep(mask, x.astype(working_dtype(x.dtype)), -np.inf)
+    peak = extreme(lax.stop_gradient(x), axes, largest=True)
+    return keep(peak != -np.inf, below_peak(x, peak), -np.inf), peak
+
+
+@custom_vjp
+def below_peak(x: jax.Array, peak: jax.Array) -> jax.Array:
+    """Returns `x - peak` for a constant `peak`, and 0 where both are the same infinity."""
+    below = x != peak
+    return keep(below, x) - keep(below, peak)
+
+
+def _below_peak_fwd(x: jax.Array, peak: jax.Array) -> Any:
+    return below_peak(x, peak), None
+
+
+def _below_peak_bwd(_: None, g: jax.Array) -> Any:
+    return g, None
+
+
+below_peak.defvjp(_below_peak_fwd, _below_peak_bwd)
