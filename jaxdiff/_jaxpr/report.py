@@ -1,0 +1,167 @@
+"""What a tool found, and how that reads in a terminal and in a notebook."""
+
+import html
+import os
+from collections.abc import Iterable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
+
+from jaxdiff._jaxpr.source import Location
+
+Severity = Literal["error", "warning"]
+
+_SHOWN = 10
+
+# Text inherits the page's colour and the tints are translucent, to suit light and dark themes.
+_ACCENTS = {"error": "#e5484d", "warning": "#d98e04", "ok": "#30a46c"}
+_CARD = (
+    '<div style="margin:.4em 0;padding:.5em .8em;text-align:left;overflow-wrap:anywhere;'
+    'border-left:4px solid {accent};background:{accent}1a">{body}</div>'
+)
+_CODE = (
+    '<pre style="margin:.3em 0;padding:.3em .6em;white-space:pre-wrap;color:inherit;'
+    'background:#80808026">{}</pre>'
+)
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing that a tool found, where it is, and how to fix it.
+
+    Attributes:
+        kind: A stable name for the kind of fault, such as `"host_argument"`.
+        severity: `"error"` or `"warning"`.
+        message: What was found.
+        hint: How to fix it.
+        file: The user's file, if the fault lies in code.
+        line: The line in `file`.
+        function: The name of the function around that line.
+        source: The text of that line, if Python has it.
+        path: The leaf's place in the arguments, such as `"params['w']"`, if the fault lies there.
+
+    Example:
+        >>> report = jd.check_placement(lambda x: x)({"w": np.ones(3)})
+        >>> finding = report.findings[0]
+        >>> finding.kind, finding.severity, finding.path
+        ('host_argument', 'error', "x['w']")
+    """
+
+    kind: str
+    severity: Severity
+    message: str
+    hint: str
+    _: KW_ONLY
+    file: str | None = None
+    line: int | None = None
+    function: str | None = None
+    source: str | None = None
+    path: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.severity not in ("error", "warning"):
+            raise ValueError(f"`severity` must be 'error' or 'warning', got {self.severity!r}.")
+
+    def __str__(self) -> str:
+        lines = [self.message, ""]
+        if place := _place(self):
+            lines.append(f"  {place}")
+        if self.source:
+            lines.append(f"      {self.source}")
+        return "\n".join([*lines, f"  {self.hint}"])
+
+    def _repr_html_(self) -> str:
+        title = html.escape(f"{self.severity} [{self.kind}]")
+        body = f"<div><b>{title}</b> {html.escape(self.message)}</div>"
+        if place := _place(self):
+            body += f'<div style="margin-top:.3em;font-family:monospace">{html.escape(place)}</div>'
+        if self.source:
+            body += _CODE.format(html.escape(self.source))
+        body += f'<div style="margin-top:.3em">{html.escape(self.hint)}</div>'
+        return _CARD.format(accent=_ACCENTS[self.severity], body=body)
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Report:
+    """The findings of a tool, the worst first.
+
+    Args:
+        findings: The findings. Within a severity, their order is kept.
+
+    Example:
+        >>> report = jd.check_placement(jnp.sin)(jnp.ones(3))
+        >>> report.ok, report.findings
+        (True, ())
+        >>> report
+        No findings.
+    """
+
+    findings: tuple[Finding, ...]
+
+    def __init__(self, findings: Iterable[Finding] = ()) -> None:
+        ordered = sorted(findings, key=lambda finding: finding.severity != "error")
+        object.__setattr__(self, "findings", tuple(ordered))
+
+    @property
+    def ok(self) -> bool:
+        """Whether no finding is an error."""
+        return all(finding.severity != "error" for finding in self.findings)
+
+    def throw(self) -> None:
+        """Raises an exception that carries this report as `report`, unless it is `ok`."""
+        if not self.ok:
+            raise self._error()
+
+    def _error(self) -> "ReportError":
+        return ReportError(self)
+
+    def __bool__(self) -> bool:
+        # `if report:` could mean either "all is well" or "there are findings".
+        raise TypeError("A Report has no truth value. Use `report.ok` or `report.findings`.")
+
+    def __repr__(self) -> str:
+        blocks = [f"{f.severity} [{f.kind}]: {f}" for f in self.findings[:_SHOWN]]
+        return "\n\n".join([self._summary(), *blocks, *self._rest()])
+
+    def _repr_html_(self) -> str:
+        if not self.findings:
+            return _CARD.format(accent=_ACCENTS["ok"], body=self._summary())
+        cards = "".join(finding._repr_html_() for finding in self.findings[:_SHOWN])
+        return f"<div><b>{self._summary()}</b>{cards}{''.join(self._rest())}</div>"
+
+    def _summary(self) -> str:
+        counts = {s: sum(f.severity == s for f in self.findings) for s in ("error", "warning")}
+        parts = [f"{n} {severity}{'s' * (n > 1)}" for severity, n in counts.items() if n]
+        return f"{', '.join(parts) or 'No findings'}."
+
+    def _rest(self) -> list[str]:
+        rest = len(self.findings) - _SHOWN
+        return [f"... and {rest} more, in report.findings."] if rest > 0 else []
+
+
+class ReportError(Exception):
+    """What `Report.throw` raises. Each tool has its own subclass."""
+
+    def __init__(self, report: Report) -> None:
+        # Being the only argument, the report is all that pickling needs.
+        super().__init__(report)
+        self.report = report
+
+    def __str__(self) -> str:
+        findings = self.report.findings
+        return str(findings[0]) if len(findings) == 1 else str(self.report)
+
+
+def at(location: Location | None) -> dict[str, Any]:
+    """The fields of a `Finding` that point at `location`."""
+    return {} if location is None else {**location._asdict(), "source": location.text}
+
+
+def _place(finding: Finding) -> str:
+    if finding.file is None:
+        return "" if finding.path is None else f"argument {finding.path}"
+    try:
+        file = finding.file.removeprefix(os.path.join(os.getcwd(), ""))
+    except OSError:
+        file = finding.file
+    line = "" if finding.line is None else f":{finding.line}"
+    return file + line + (f" in {finding.function}" if finding.function else "")

@@ -1,0 +1,102 @@
+"""Whose code a frame runs, and which of the user's lines an equation came from."""
+
+import enum
+import functools
+import importlib.util
+import linecache
+import os
+import sysconfig
+from collections.abc import Iterator
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+from jax.extend import core
+
+from jaxdiff._jaxpr.walk import Scope
+
+
+class Author(enum.Enum):
+    """Whose code it is. `NEUTRAL` code, such as NumPy's, acts for whoever called it."""
+
+    USER = enum.auto()
+    LIBRARY = enum.auto()
+    NEUTRAL = enum.auto()
+
+
+class Location(NamedTuple):
+    """A line of the user's code."""
+
+    file: str
+    line: int
+    function: str
+
+    @classmethod
+    def of(cls, frame: FrameType) -> "Location":
+        """The line that a live frame is running."""
+        return cls(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
+
+    @property
+    def text(self) -> str | None:
+        """The source of the line. Notebook cells have one; strings given to `exec` do not."""
+        return linecache.getline(self.file, self.line).strip() or None
+
+
+@functools.cache
+def _roots() -> list[tuple[str, Author]]:
+    """Directories and their authors, the most specific first."""
+    packages = {
+        Author.LIBRARY: ("jax", "jaxlib", "optax", "jaxdiff"),
+        Author.NEUTRAL: ("numpy", "opt_einsum", "ml_dtypes", "scipy"),
+    }
+    roots = [(sysconfig.get_path("stdlib"), Author.NEUTRAL)]
+    for author, names in packages.items():
+        for spec in filter(None, map(importlib.util.find_spec, names)):
+            roots += [(path, author) for path in spec.submodule_search_locations or ()]
+    roots = [(os.path.join(os.path.realpath(path), ""), author) for path, author in roots]
+    return sorted(roots, key=lambda root: -len(root[0]))
+
+
+@functools.lru_cache(maxsize=4096)
+def author_of_file(file: str) -> Author:
+    """Who wrote a file. Packages other than JAX, optax and jaxdiff count as the user's."""
+    if file.startswith("<"):
+        return Author.NEUTRAL if file.startswith("<frozen ") else Author.USER
+    path = os.path.realpath(file)
+    for root, author in _roots():
+        if path.startswith(root):
+            # Outside a virtual environment, packages are installed within the standard library.
+            installed = path[len(root) :].startswith(("site-packages", "dist-packages"))
+            return Author.USER if installed else author
+    return Author.USER
+
+
+def author_of(code: CodeType) -> Author:
+    """Who wrote a function."""
+    # The generated methods of dataclasses and named tuples share a file name with `exec`.
+    if code.co_filename == "<string>" and (
+        code.co_qualname.startswith("__create_fn__") or code.co_varnames[:1] == ("_cls",)
+    ):
+        return Author.NEUTRAL
+    return author_of_file(code.co_filename)
+
+
+def user_lines(eqn: core.JaxprEqn | None, scope: Scope | None) -> Iterator[Location]:
+    """The user's lines that led to an equation of `scope`, innermost first.
+
+    An equation's traceback ends at the nearest `jit`, so the enclosing equations supply the rest.
+    """
+    while True:
+        traceback = None if eqn is None else eqn.source_info.traceback
+        if traceback is not None:
+            for code, offset in zip(*traceback.raw_frames(), strict=True):
+                if author_of(code) is Author.USER:
+                    line = traceback.code_addr2line(code, offset)
+                    yield Location(code.co_filename, line, code.co_name)
+        if scope is None:
+            return
+        eqn, scope = scope.caller, scope.parent
+
+
+def locate(eqn: core.JaxprEqn | None, scope: Scope | None) -> Location | None:
+    """The user's line that made an equation of `scope`."""
+    return next(user_lines(eqn, scope), None)

@@ -1,0 +1,110 @@
+"""Faults in the arguments of one call."""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+
+from jaxdiff import _compat
+from jaxdiff._jaxpr.report import Finding
+from jaxdiff._placement.devices import Target
+from jaxdiff._placement.findings import describe, finding
+from jaxdiff._placement.hosts import describe_host_array, is_host_array
+
+DELETED_HINT = (
+    "A donated array is gone after the call that took it. Use that call's result, "
+    "donate a copy (jnp.copy), or stop donating it."
+)
+
+
+class Arguments:
+    """The leaves of a call's non-static arguments, in the order in which `jax.jit` takes them."""
+
+    def __init__(
+        self,
+        fun: Callable[..., Any],
+        static: tuple[Sequence[int], Sequence[str]],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+    ) -> None:
+        positions, names = static
+        skipped = {i + len(args) if i < 0 else i for i in positions}
+        self._fun = fun
+        self._trees: list[tuple[int | str, Any]] = [
+            *((i, arg) for i, arg in enumerate(args) if i not in skipped),
+            *((name, kwargs[name]) for name in sorted(kwargs) if name not in names),
+        ]
+        self._paths: list[str] | None = None
+        self.leaves = jax.tree.leaves([tree for _, tree in self._trees])
+
+    def path(self, index: int) -> str:
+        """How the function's body would spell leaf `index`. Only a fault pays for this."""
+        if self._paths is None:
+            self._paths = []
+            for key, tree in self._trees:
+                name = key if isinstance(key, str) else _parameter_name(self._fun, key)
+                paths = jax.tree.leaves_with_path(tree)
+                self._paths += [name + jax.tree_util.keystr(path) for path, _ in paths]
+        return self._paths[index]
+
+
+def argument_findings(arguments: Arguments, target: Target) -> Iterator[Finding]:
+    """Host arrays, deleted arrays and arrays in the wrong place."""
+    sound = set()
+    for index, leaf in enumerate(arguments.leaves):
+        # JAX's own constants come bare, as among a pullback's residuals.
+        value = None if _compat.is_staged_array(leaf) else _compat.untraced(leaf)
+        if isinstance(value, jax.core.Tracer):
+            continue
+        if isinstance(value, jax.Array) and value.is_deleted():
+            message = f"an array, {describe(value)}, is passed after it was donated or deleted."
+            yield finding("deleted_buffer", message, DELETED_HINT, path=arguments.path(index))
+        elif isinstance(value, jax.Array | jax.ShapeDtypeStruct):
+            if value.sharding in sound:
+                continue
+            if target.accepts(value.sharding):
+                sound.add(value.sharding)
+            else:
+                yield target.misplaced(value, path=arguments.path(index))
+        elif is_host_array(value):
+            path = arguments.path(index)
+            yield finding(
+                "host_argument",
+                f"{describe_host_array(value)}, is passed as an argument.",
+                f"It would be copied on every call. Move it once: jaxdiff.to_device({path})",
+                path=path,
+            )
+
+
+def donation_findings(arguments: Arguments, traced: jax.stages.Traced) -> Iterator[Finding]:
+    """Arrays that one call donates and also passes a second time."""
+    donated = [info.donated for info in jax.tree.leaves(traced.args_info)]
+    if not any(donated):
+        return
+    first: dict[int, int] = {}
+    for index, leaf in enumerate(arguments.leaves):
+        if isinstance(leaf, jax.core.Tracer) or not isinstance(leaf, jax.Array):
+            continue
+        earlier = first.setdefault(id(leaf), index)
+        if earlier != index and (donated[earlier] or donated[index]):
+            yield finding(
+                "donated_twice",
+                f"an array, {describe(leaf)}, is donated, but is passed both as "
+                f"{arguments.path(earlier)} and as {arguments.path(index)}.",
+                "Give each place its own buffer: pass jnp.copy of it in one of them.",
+                path=arguments.path(index),
+            )
+
+
+def _parameter_name(fun: Callable[..., Any], position: int) -> str:
+    try:
+        parameters = list(inspect.signature(fun).parameters.values())
+    except (TypeError, ValueError):
+        parameters = []
+    for i, parameter in enumerate(parameters[: position + 1]):
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            return f"{parameter.name}[{position - i}]"
+        if i == position and parameter.kind <= parameter.POSITIONAL_OR_KEYWORD:
+            return parameter.name
+    return f"args[{position}]"

@@ -1,0 +1,116 @@
+"""`jax.jit`, with every call checked for placement."""
+
+import functools
+import types
+from collections.abc import Callable, Iterable
+from typing import Any, overload
+
+import jax
+
+from jaxdiff import _compat
+from jaxdiff._placement.check import Checker
+from jaxdiff._placement.devices import DeviceOption, validated
+from jaxdiff._placement.findings import allowed_kinds
+
+
+class Jitted:
+    """What `jaxdiff.jit` returns. It has the methods of a function jitted by JAX."""
+
+    def __init__(
+        self,
+        fun: Callable[..., Any],
+        device: DeviceOption,
+        allow: Iterable[str],
+        options: dict[str, Any],
+    ) -> None:
+        self._checker = Checker(fun, device, allow, options)
+        self._dispatch = _compat.dispatcher(self._checker.jitted, self._checker.guard)
+        functools.update_wrapper(self, fun, updated=())
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return self._dispatch(*args, **kwargs)
+        except (RuntimeError, ValueError) as error:
+            # The dispatch cache cannot see that two leaves are one buffer, or that a closed-over
+            # array has since been deleted. The runtime refuses both, without saying which array.
+            if "donated" in str(error) or "deleted" in str(error):
+                self._checker.explain_failure(args, kwargs)
+            raise
+
+    def trace(self, /, *args: Any, **kwargs: Any) -> jax.stages.Traced:
+        """Checks the call, then traces it without running it."""
+        return self._checker.guard(self._checker.jitted.trace, args, kwargs)
+
+    def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
+        """Checks the call, then lowers it without running it."""
+        return self._checker.guard(self._checker.jitted.lower, args, kwargs)
+
+    def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Checks the call, then returns the shapes and dtypes of its result."""
+        return self._checker.guard(self._checker.jitted.eval_shape, args, kwargs)
+
+    def clear_cache(self) -> None:
+        """Forgets every trace and executable, so the next call is traced and checked anew."""
+        _compat.clear_dispatcher(self._dispatch)
+        self._checker.jitted.clear_cache()
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        checker = self._checker
+        return Jitted, (checker.fun, checker.device, checker.allow, checker.options)
+
+    def __repr__(self) -> str:
+        return f"<jaxdiff.jit of {self._checker.fun!r}>"
+
+
+@overload
+def jit(
+    fun: Callable[..., Any],
+    *,
+    device: DeviceOption = None,
+    allow: str | Iterable[str] = (),
+    **jit_options: Any,
+) -> Jitted: ...
+
+
+@overload
+def jit(
+    *, device: DeviceOption = None, allow: str | Iterable[str] = (), **jit_options: Any
+) -> Callable[[Callable[..., Any]], Jitted]: ...
+
+
+def jit(
+    fun: Any = ...,
+    *,
+    device: DeviceOption = None,
+    allow: str | Iterable[str] = (),
+    **jit_options: Any,
+) -> Any:
+    """`jax.jit` that raises `PlacementError` when an array is not on the device.
+
+    It rejects NumPy arrays among the arguments, closed over or made while tracing, also in custom
+    derivative rules; arrays on another device or in host memory; deleted buffers; and callbacks.
+    Scalars pass, and static arguments are not inspected.
+
+    Args:
+        fun: The function to compile. Without it, the result is a decorator.
+        device: Where arrays belong: a device, a sequence of devices, a platform name, or a
+            sharding for its devices. `None` accepts every device of the default backend.
+            Arguments that lie elsewhere are rejected, never moved.
+        allow: The finding kinds to let through, such as `["host_constant"]`.
+        **jit_options: Options of `jax.jit`, such as `static_argnums` and `donate_argnums`.
+
+    Returns:
+        The compiled function, with `lower`, `trace`, `eval_shape` and `clear_cache`.
+
+    Example:
+        >>> double = jd.jit(lambda x: 2 * x)
+        >>> double(jd.to_device(np.arange(3.0)))
+        Array([0., 2., 4.], dtype=float32)
+    """
+    device, allow = validated(device), allowed_kinds(allow)
+    if fun is ...:
+        return lambda fun: Jitted(fun, device, allow, jit_options)
+    return Jitted(fun, device, allow, jit_options)

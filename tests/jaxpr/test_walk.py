@@ -1,0 +1,63 @@
+import sys
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxdiff._jaxpr.source import locate
+from jaxdiff._jaxpr.walk import Scope, constants, scopes
+
+
+def root(fun):
+    return Scope.of_traced(jax.jit(fun).trace(jnp.ones(2)))
+
+
+def equations(scope):
+    return [(eqn, inner) for inner in scopes(scope) for eqn in inner.jaxpr.eqns]
+
+
+def test_reaches_every_kind_of_nesting():
+    def fun(x):
+        x = lax.cond(x[0] > 0, lax.sin, lax.cos, x)
+        x = lax.while_loop(lambda x: lax.tan(x[0]) > 0, jax.checkpoint(lax.exp), x)
+        x = lax.scan(lambda c, _: (jax.jit(lax.log)(c), None), x, length=2)[0]
+        return lax.custom_linear_solve(lax.neg, x, lambda _, b: lax.neg(b))
+
+    names = {eqn.primitive.name for eqn, _ in equations(root(fun))}
+    assert names >= {"sin", "cos", "tan", "exp", "log", "neg"}
+
+
+def test_shared_jaxprs_come_once():
+    fun = lax.sin
+    for _ in range(30):
+        fun = jax.jit(lambda x, inner=fun: inner(inner(x)))
+    assert len(list(scopes(root(fun)))) == 31
+
+
+def test_depth_needs_no_stack():
+    closed = jax.make_jaxpr(lambda x: jax.jit(lax.sin)(x))(1.0)
+    (call,), depth = closed.eqns, 2 * sys.getrecursionlimit()
+    nested = closed
+    for _ in range(depth):
+        eqn = call.replace(params={**call.params, "jaxpr": nested})
+        nested = closed.jaxpr.replace(eqns=[eqn])
+    *_, (eqn, scope) = found = equations(Scope.of(nested))
+    assert len(found) == depth + 2
+    assert locate(eqn, scope).file == __file__
+
+
+def test_constants_come_once_with_their_first_reader():
+    read, returned = jnp.ones(2), jnp.zeros(2)
+    found = list(constants(root(lambda x: (x * read + read, returned))))
+    assert [id(constant.value) for constant in found] == [id(read), id(returned)]
+    assert (found[0].reader.primitive.name, found[1].reader) == ("mul", None)
+
+
+def test_code_inside_jax_is_located_at_its_caller():
+    jax.make_jaxpr(jnp.linalg.norm)(jnp.ones(2))
+
+    def fun(x):
+        return jnp.linalg.norm(x)
+
+    lines = {locate(eqn, scope).text for eqn, scope in equations(root(fun))}
+    assert lines == {"return jnp.linalg.norm(x)"}
