@@ -78,7 +78,7 @@ def dispatcher(jitted: Any, on_miss: Callable[..., Any]) -> Any:
     """
     positions, names = static_arguments(jitted)
     return _jax.pjit(
-        jitted.__name__ if hasattr(jitted, "__name__") else "<unnamed function>",
+        getattr(jitted, "__name__", "<unnamed function>"),
         lambda *args, **kwargs: jitted(*args, **kwargs),
         lambda *args, **kwargs: on_miss(jitted._cache_miss, args, kwargs),
         positions,
@@ -86,7 +86,7 @@ def dispatcher(jitted: Any, on_miss: Callable[..., Any]) -> Any:
         (),
         _tree_util.dispatch_registry,
         _pxla.cc_shard_arg,
-        _jax.PjitFunctionCache(capacity=1),
+        _jax.PjitFunctionCache(capacity=8192),  # Call signatures, as many as JAX keeps.
     )
 
 

@@ -65,8 +65,7 @@ def author_of_file(file: str) -> Author:
     for root, author in _roots():
         if path.startswith(root):
             # Outside a virtual environment, packages are installed within the standard library.
-            installed = path[len(root) :].startswith(("site-packages", "dist-packages"))
-            return Author.USER if installed else author
+            return Author.USER if is_installed(path[len(root) :]) else author
     return Author.USER
 
 
@@ -78,6 +77,11 @@ def author_of(code: CodeType) -> Author:
     ):
         return Author.NEUTRAL
     return author_of_file(code.co_filename)
+
+
+def is_installed(file: str) -> bool:
+    """Whether a file belongs to an installed package, which the user would rather not edit."""
+    return "site-packages" in file or "dist-packages" in file
 
 
 def user_lines(eqn: core.JaxprEqn | None, scope: Scope | None) -> Iterator[Location]:
@@ -98,5 +102,6 @@ def user_lines(eqn: core.JaxprEqn | None, scope: Scope | None) -> Iterator[Locat
 
 
 def locate(eqn: core.JaxprEqn | None, scope: Scope | None) -> Location | None:
-    """The user's line that made an equation of `scope`."""
-    return next(user_lines(eqn, scope), None)
+    """The user's line that made an equation of `scope`, outside installed packages if possible."""
+    own = (line for line in user_lines(eqn, scope) if not is_installed(line.file))
+    return next(own, None) or next(user_lines(eqn, scope), None)

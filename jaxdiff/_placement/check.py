@@ -14,7 +14,7 @@ from jaxdiff._placement.devices import DeviceOption, Target, validated
 from jaxdiff._placement.findings import PlacementError, PlacementReport, allowed_kinds
 from jaxdiff._placement.hosts import is_host_array
 from jaxdiff._placement.program import program_findings, transfer_findings
-from jaxdiff._placement.provenance import is_watching
+from jaxdiff._placement.watch import is_watching
 
 
 class Checker:

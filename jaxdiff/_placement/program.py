@@ -9,13 +9,13 @@ from jax.extend import core
 
 from jaxdiff._jaxpr.report import Finding, at
 from jaxdiff._jaxpr.rules import scopes_with_rules
-from jaxdiff._jaxpr.source import locate, user_lines
+from jaxdiff._jaxpr.source import locate
 from jaxdiff._jaxpr.walk import Constant, Scope, constants
 from jaxdiff._placement.arguments import DELETED_HINT
 from jaxdiff._placement.devices import Target, is_host_memory, names
 from jaxdiff._placement.findings import describe, finding
 from jaxdiff._placement.hosts import describe_host_array, is_host_array
-from jaxdiff._placement.provenance import Watch
+from jaxdiff._placement.provenance import users_arrays
 
 # Primitive: the kind of finding, and the function that users know it by.
 _CALLBACKS = {
@@ -116,18 +116,15 @@ def _equation_findings(eqn: core.JaxprEqn, scope: Scope, target: Target) -> Iter
 def _host_constant_findings(
     fun: Callable[..., Any], trace: Callable[[], jax.stages.Traced]
 ) -> Iterator[Finding]:
-    watch = Watch(fun)
-    program = watch.run(lambda: list(scopes_with_rules(Scope.of_traced(trace()))))
-    for scope in program:
-        for constant in filter(_is_on_host, constants(scope)):
-            origin = watch.origin(constant.value, user_lines(constant.reader, scope))
-            if origin is None:
-                continue
-            if origin.name is None:
-                hint = "Build it with jax.numpy, or move it once, outside the function, with "
-                hint += "jaxdiff.to_device."
-            else:
-                hint = "Move it once, outside the function: "
-                hint += f"{origin.name} = jaxdiff.to_device({origin.name})"
-            message = f"{describe_host_array(origin.array)}, is used in traced code."
-            yield finding("host_constant", message, hint, **at(origin.location))
+    def host_constants() -> list[Constant]:
+        program = scopes_with_rules(Scope.of_traced(trace()))
+        return [c for scope in program for c in constants(scope) if _is_on_host(c)]
+
+    for array, location, name, _ in users_arrays(fun, host_constants):
+        hint = (
+            f"Move it once, outside the function: {name} = jaxdiff.to_device({name})"
+            if name
+            else "Build it with jax.numpy, or move it outside the function with jaxdiff.to_device."
+        )
+        message = f"{describe_host_array(array)}, is used in traced code."
+        yield finding("host_constant", message, hint, **at(location))

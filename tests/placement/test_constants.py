@@ -128,6 +128,10 @@ def given_to_optax(x):
     return optax.l2_loss(x, W)  # fault
 
 
+def computed_on_by_optax(x):
+    return optax.losses.perceptron_loss(W, x)  # fault
+
+
 def no_tracer_nearby(x):
     total = jnp.sum(W)  # fault
     return x * total
@@ -139,7 +143,7 @@ def no_tracer_nearby(x):
     [
         *(operand, left_operand, made_while_tracing, converted, cast, stacked, inspected_first),
         *(beside_a_literal, index, mask, update, masked_update, keyword, einsum, scan_input),
-        *(returned, returned_by_branch, given_to_optax, no_tracer_nearby),
+        *(returned, returned_by_branch, given_to_optax, computed_on_by_optax, no_tracer_nearby),
     ],
 )
 def test_each_use_is_found_at_its_line(fun, x64, monkeypatch):
@@ -180,6 +184,21 @@ def test_warm_inner_jit():
     inner = jax.jit(operand)
     inner(jnp.ones(4))
     assert rejection(jd.jit(lambda x: inner(x) + 1), jnp.ones(4)).line == marked_line(operand)
+
+
+def test_inner_jit_that_an_earlier_check_traced():
+    faulty, clean = jax.jit(made_while_tracing), jax.jit(CLEAN["literal"])
+    for _ in range(2):
+        finding = rejection(jd.jit(lambda x: faulty(clean(x))), jnp.ones(4))
+        assert finding.line == marked_line(made_while_tracing)
+
+
+def test_clean_closures_leave_no_traces_of_shared_functions_behind():
+    traces = []
+    shared = jax.jit(lambda x: traces.append(None) or x * literal())
+    for _ in range(5):
+        assert jd.check_placement(lambda x: shared(x) + literal())(jnp.ones(2)).ok
+    assert len(traces) == 2
 
 
 def test_message():
@@ -308,6 +327,7 @@ CLEAN = {
     "special": lambda x: (jsp.special.spence(x), jsp.special.expi(x)),
     "odeint": lambda x: odeint(lambda y, t: -y, x, jnp.array([0.0, 1.0])),
     "optax": training_step,
+    "jaxdiff": lambda x: (jd.normalize(x, jnp.inf), jax.grad(jd.norm)(x * literal()[0])),
 }
 
 
@@ -346,6 +366,17 @@ def test_exec_and_notebook_cells(file, monkeypatch):
     finding = rejection(jd.jit(namespace["fun"]), jnp.ones(4))
     assert (finding.file, finding.line, finding.function) == (file, 3, "fun")
     assert finding.source == ("return y * w" if cell else None)
+
+
+def test_own_line_is_preferred_to_an_installed_package():
+    file, package = "/env/site-packages/layers.py", {"w": W}
+    exec(compile("def layer(x):\n    return x * w\n", file, "exec"), package)
+
+    def model(x):
+        return package["layer"](x)  # fault
+
+    assert rejection(jd.jit(model), jnp.ones(4)).line == marked_line(model)
+    assert rejection(jd.jit(package["layer"]), jnp.ones(4)).file == file
 
 
 @pytest.mark.parametrize("hook", ["profile", "trace"])

@@ -52,10 +52,11 @@ def test_numpy_arguments_are_named(warm):
 
 
 def test_warm_calls_run_no_check_in_python(monkeypatch):
-    fun, x = jd.jit(total), jnp.ones(2)
-    fun(x)
+    fun, sizes = jd.jit(total), [1, 2, 3]
+    for size in sizes:
+        fun(jnp.zeros(size))
     monkeypatch.setattr(Checker, "_enforce", None)
-    assert fun(x + 1) == 4
+    assert [fun(jnp.ones(size)) for size in sizes] == sizes
 
 
 def test_a_plain_jit_of_the_same_function_opens_no_gap():
