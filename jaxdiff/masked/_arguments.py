@@ -86,6 +86,8 @@ def widen(indices: jax.Array) -> jax.Array:
 def as_fill(op: str, name: str, value: Any, dtype: Any, shape: tuple[int, ...]) -> Any:
     """Returns `value` in `dtype`, to stand in for entries of a result of this shape."""
     dtype = np.dtype(dtype)
+    if isinstance(value, int) and value == 0:  # The default, which eager calls should not pay for.
+        return dtype.type(0)
     scalar = isinstance(value, bool | int | float | complex | np.number | np.bool_)
     array = value if scalar else as_array(op, name, value)
     got = np.shape(array)

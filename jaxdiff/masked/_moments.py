@@ -19,7 +19,7 @@ from jaxdiff._inputs import Axis, inexact_dtype, working_dtype
 from jaxdiff._rule import custom_vjp
 from jaxdiff.masked._arguments import as_fill, reduced_shape, reduction_arguments
 from jaxdiff.masked._reductions import extreme
-from jaxdiff.masked._select import Axes, count, finish, keep, total
+from jaxdiff.masked._select import Axes, count, finish, keep, typed_like, total
 
 
 def mean(
@@ -179,10 +179,7 @@ def _spread(
         # Neighbouring large integers round to one float, but their offsets do not.
         least = extreme(keep(mask, x, x.dtype.type(jnp.iinfo(x.dtype).max)), axes, largest=False)
         x = (x - least).astype(f"uint{8 * x.dtype.itemsize}")
-    x = x.astype(working_dtype(x.dtype))
-    # The rule masks `x` itself, which saves a copy. Its cotangent is split over devices wherever
-    # the mask is, and this select, which compiles to nothing, gives `x` that same type.
-    x = jnp.where(mask, x, x)
+    x = typed_like(mask, x.astype(working_dtype(x.dtype)))
     n = count(mask, x.shape, axes, x.real.dtype)
     divisors = jnp.maximum(n, 1), keep(n > ddof, n - ddof, 1)
     if jnp.iscomplexobj(x):
@@ -208,13 +205,13 @@ def _moments(plan: _Plan, x: jax.Array, mask: jax.Array, n: jax.Array) -> _Momen
     trusted = jnp.isfinite(squares) & ((squares > floor) | (n == 1))
 
     def rescaled() -> _Moments:
-        low = extreme(keep(mask, x, np.inf), axes, largest=False)
         high = extreme(keep(mask, x, -np.inf), axes, largest=True)
+        # Padding with `high` orders the two passes, so that they can share one buffer.
+        low = extreme(keep(mask, x, high), axes, largest=False)
         # The mean of equal entries may round, but their distance from one of them is exactly 0.
-        origin = keep(low == high, low)
+        origin = keep((low == high) & jnp.isfinite(low), low)
         largest = extreme(keep(low < high, jnp.maximum(-low, high), 0), pooled, largest=True)
-        exponent = jnp.clip(jnp.frexp(largest)[1], info.minexp + 2, info.maxexp - 3)
-        scale = _power_of_two(-exponent, x.dtype)
+        scale = _inverse_magnitude(keep(largest > 0, largest, 1))
         y = keep(mask, x - origin) * scale
         centre = total(y, axes) / n
         residue = total(keep(mask, y - centre), axes) / n
@@ -224,11 +221,17 @@ def _moments(plan: _Plan, x: jax.Array, mask: jax.Array, n: jax.Array) -> _Momen
     return lax.cond(trusted.all(), lambda: plain, rescaled)
 
 
-def _power_of_two(exponent: jax.Array, dtype: np.dtype) -> jax.Array:
-    """Built from its bits, because `exp2` and `ldexp` need not be exact."""
-    info = jnp.finfo(dtype)
-    biased = (exponent + (info.maxexp - 1)).astype(f"int{info.bits}")
-    return lax.bitcast_convert_type(biased << info.nmant, dtype)
+def _inverse_magnitude(x: jax.Array) -> jax.Array:
+    """A power of two near `1 / x`, such that it and its inverse are normal numbers.
+
+    It is built from the bits of `x`, because `exp2` and `ldexp` need not be exact.
+    """
+    info = jnp.finfo(x.dtype)
+    bias = info.maxexp - 1
+    exponent = lax.bitcast_convert_type(x, f"int{info.bits}") >> info.nmant
+    return lax.bitcast_convert_type(
+        jnp.clip(2 * bias - exponent, 2, 2 * bias - 2) << info.nmant, x.dtype
+    )
 
 
 # The moments are results too, so that the rule's own derivatives follow from the rule.
@@ -239,9 +242,11 @@ def _deviation(
     m = _moments(plan, x, mask, n)
     if plan.root:
         return jnp.sqrt(m.squares / dof) / m.scale, m
+    # XLA would merge repeated divisions by the scale into one by its square, which may be 0.
+    unit = _inverse_magnitude(m.scale)
     # The variance's gradient is linear in the deviations, so it needs no scale.
-    centre, residue = m.origin + m.centre / m.scale, m.residue / m.scale
-    return m.squares / m.scale / dof / m.scale, m._replace(centre=centre, residue=residue)
+    centre, residue = m.origin + m.centre * unit, m.residue * unit
+    return m.squares / dof * unit * unit, m._replace(centre=centre, residue=residue)
 
 
 def _deviation_fwd(plan: _Plan, x: jax.Array, mask: jax.Array, n: jax.Array, dof: jax.Array) -> Any:
@@ -258,7 +263,10 @@ def _deviation_bwd(plan: _Plan, residuals: Any, cotangents: Any) -> Any:
         z = keep(mask, keep(mask, x - origin) * scale - m.centre - m.residue)
         varies = m.squares != 0
         slope = keep(varies, lax.rsqrt(keep(varies, m.squares, 1)) * lax.rsqrt(dof))
-        g_x = keep(varies, g) * (z * slope) + (2 * g_m.squares * z + g_m.centre / n) * scale
+        g_x = (
+            keep(varies, keep(varies, g) * (z * slope))
+            + (2 * g_m.squares * z + g_m.centre / n) * scale
+        )
     else:
         # ∂var = 2 d / dof and ∂centre = 1 / n, for deviations d.
         g_x = 2 * g / dof * keep(mask, x - m.centre - m.residue) + g_m.centre / n

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from jaxdiff._inputs import Axis, working_dtype
 from jaxdiff._rule import custom_vjp
 from jaxdiff.masked._arguments import as_fill, reduced_shape, reduction_arguments, require_real
-from jaxdiff.masked._select import Axes, any_counts, finish, keep, total
+from jaxdiff.masked._select import Axes, any_counts, finish, keep, typed_like, total
 
 
 def sum(
@@ -128,12 +128,12 @@ def _checked_extremum(
 def _extremum(
     x: jax.Array, mask: jax.Array, empty: jax.Array, axes: Axes, keepdims: bool, largest: bool
 ) -> jax.Array:
-    padded = keep(mask, x, _identity(x.dtype, largest))
     if not jnp.issubdtype(x.dtype, jnp.floating):
-        value = extreme(padded, axes, largest)
+        value = extreme(keep(mask, x, _identity(x.dtype, largest)), axes, largest)
         return finish(value, any_counts(mask, x.shape, axes), empty, axes, keepdims)
-    value, ties = _shared_extreme(axes, largest, padded.astype(working_dtype(x.dtype)), mask)
-    return finish(value, ties > 0, empty, axes, keepdims)
+    x = typed_like(mask, x.astype(working_dtype(x.dtype)))
+    value, ties = _shared_extreme(axes, largest, x, mask)
+    return finish(value, ties != 0, empty, axes, keepdims)
 
 
 def _identity(dtype: np.dtype, largest: bool) -> Any:
@@ -146,7 +146,10 @@ def _identity(dtype: np.dtype, largest: bool) -> Any:
 
 
 def extreme(x: jax.Array, axes: Axes, largest: bool) -> jax.Array:
-    """The maximum or minimum over `axes`, which stay with length 1 and may be empty."""
+    """The maximum or minimum over `axes`, which stay with length 1 and may be empty.
+
+    It may overlook a NaN: XLA's CPU backend does so in large arrays. Let a sum carry NaN instead.
+    """
     reduce = jnp.max if largest else jnp.min
     return reduce(x, axes, keepdims=True, initial=_identity(x.dtype, largest))
 
@@ -156,13 +159,14 @@ def extreme(x: jax.Array, axes: Axes, largest: bool) -> jax.Array:
 def _shared_extreme(
     axes: Axes, largest: bool, x: jax.Array, mask: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """Returns the extremum, and how many entries that count reach it."""
-    best = extreme(x, axes, largest)
-    return best, total(_tied(x, mask, best, largest).astype(x.dtype), axes)
+    """Returns the extremum, and how many entries that count reach it. Both are NaN if one is."""
+    best = extreme(keep(mask, x, _identity(x.dtype, largest)), axes, largest)
+    ties = total(keep(_tied(x, mask, best, largest), keep(jnp.isnan(x), x, 1)), axes)
+    return jnp.where(jnp.isnan(ties), ties, best), ties
 
 
 def _tied(x: jax.Array, mask: jax.Array, best: jax.Array, largest: bool) -> jax.Array:
-    """NaN beats nothing, so a NaN result reaches the gradient of every entry that counts."""
+    """NaN is never beaten and beats nothing, so it reaches the count and the whole gradient."""
     return mask & ~(x < best if largest else x > best)
 
 
@@ -173,7 +177,7 @@ def _shared_extreme_fwd(axes: Axes, largest: bool, x: jax.Array, mask: jax.Array
 
 def _shared_extreme_bwd(axes: Axes, largest: bool, residuals: Any, cotangents: Any) -> Any:
     x, mask, best, ties = residuals
-    share = cotangents[0] / jnp.where(jnp.isnan(best), best, jnp.maximum(ties, 1))
+    share = cotangents[0] / keep(ties != 0, ties, 1)
     return keep(_tied(x, mask, best, largest), share), None
 
 

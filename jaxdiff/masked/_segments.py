@@ -91,6 +91,10 @@ def _members(ids: jax.Array, mask: jax.Array, size: int) -> tuple[jax.Array, jax
     return keep(inside, ids, size), mask & jnp.expand_dims(inside, range(1, mask.ndim))
 
 
+def _count(ids: jax.Array, mask: jax.Array, size: int) -> jax.Array:
+    return jax.ops.segment_sum(mask.astype(np.int32), ids, size + 1)
+
+
 @partial(jax.jit, static_argnums=4)
 def _segment_mean(
     x: jax.Array, ids: jax.Array, mask: jax.Array, empty: jax.Array, size: int
@@ -98,7 +102,7 @@ def _segment_mean(
     def means(x: jax.Array, ids: jax.Array, mask: jax.Array, empty: jax.Array) -> jax.Array:
         ids, mask = _members(ids, mask, size)
         x = x.astype(working_dtype(x.dtype))
-        n = jax.ops.segment_sum(mask.astype(np.int32), ids, size + 1)
+        n = _count(ids, mask, size)
         average = partial(_average, ids=ids, mask=mask, n=jnp.maximum(n, 1).astype(x.real.dtype))
         value = lax.complex(average(x.real), average(x.imag)) if jnp.iscomplexobj(x) else average(x)
         return keep(n[:size] > 0, value[:size].astype(empty.dtype), empty)
@@ -124,9 +128,10 @@ def _segment_softmax(x: jax.Array, ids: jax.Array, mask: jax.Array, size: int) -
         ids, mask = _members(ids, mask, size)
         logits = keep(mask, x.astype(working_dtype(x.dtype)), -np.inf)
         peak = jax.ops.segment_max(lax.stop_gradient(logits), ids, size + 1)[ids]
-        alive = mask & (peak != -np.inf)
-        e = jnp.exp(keep(alive, below_peak(logits, peak), -np.inf))
-        sums = jax.ops.segment_sum(e, ids, size + 1)[ids]
+        e = jnp.exp(below_peak(logits, keep(peak != -np.inf, peak)))
+        n = jnp.maximum(_count(ids, mask, size), 1).astype(e.dtype)
+        sums = (n * _average(e, ids, mask, n))[ids]
+        alive = mask & (sums != 0)
         return keep(alive, e / keep(alive, sums, 1)).astype(inexact_dtype(x.dtype))
 
     return with_result_spec(weights, spec_of(x), x, ids, mask)

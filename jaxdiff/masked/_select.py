@@ -11,14 +11,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxdiff.masked._sharding import spec_of, split_alike
+
 Axes = tuple[int, ...]
 
-_BLOCK = 32
+_BLOCK = (8, 16)
 
 
 def keep(mask: jax.Array, x: jax.Array, other: Any = 0) -> jax.Array:
     """Returns `x` where `mask` holds and `other` elsewhere, in the dtype of `x`."""
-    return jnp.where(mask, x, jnp.asarray(other, x.dtype))
+    x, mask, other = split_alike(x, mask, jnp.asarray(other, x.dtype))
+    return jnp.where(mask, x, other)
+
+
+def typed_like(mask: jax.Array, x: jax.Array) -> jax.Array:
+    """Returns `x`, typed as split over devices wherever `mask` is. It compiles to nothing.
+
+    A rule that masks `x` itself saves a copy, but its cotangent has this type.
+    """
+    return keep(mask, x, x)
 
 
 def total(x: jax.Array, axes: Axes) -> jax.Array:
@@ -30,15 +41,20 @@ def count(mask: jax.Array, shape: tuple[int, ...], axes: Axes, dtype: Any) -> ja
     """How many entries of an array of `shape` count along `axes`, without broadcasting `mask`."""
     repeats = math.prod(shape[a] for a in axes if mask.shape[a] == 1)
     length = math.prod(mask.shape[a] for a in axes)
-    if axes and mask.shape[axes[-1]] % _BLOCK**2 == 0 and mask.size:
-        # XLA fuses a short sum with its input, but copies the mask to floats for a long one. The
-        # blocks must come in a number that devices can share without exchanging any.
-        last = axes[-1]
-        blocks = mask.reshape(*mask.shape[:last], -1, _BLOCK, *mask.shape[last + 1 :])
+    if axes and _splits_into_blocks(mask, last := axes[-1]):
+        # XLA fuses a short sum with its input, but copies the mask to floats for a long one.
+        blocks = mask.reshape(*mask.shape[:last], -1, *_BLOCK, *mask.shape[last + 1 :])
         mask = jnp.sum(blocks, last + 1, dtype=np.uint8)
+        mask = jax.lax.collapse(mask, last, last + 2)
     # Floats are summed faster, but float32 counts exactly only up to 2²⁴.
     hits = jnp.sum(mask, axes, dtype=np.int32 if 2**24 < length < 2**31 else dtype, keepdims=True)
     return hits.astype(dtype) * float(repeats)
+
+
+def _splits_into_blocks(mask: jax.Array, axis: int) -> bool:
+    """Whether blocks along `axis` are whole, however devices share it."""
+    whole = mask.shape[axis] % (math.prod(_BLOCK) * jax.device_count()) == 0
+    return whole and mask.size > 0 and not any(spec_of(mask))
 
 
 def any_counts(mask: jax.Array, shape: tuple[int, ...], axes: Axes) -> jax.Array:
@@ -52,4 +68,4 @@ def finish(
     """Puts `empty` where a reduction is not `defined`, and drops the reduced axes if asked to."""
     if not keepdims:
         value, defined = jnp.squeeze(value, axes), jnp.squeeze(defined, axes)
-    return jnp.where(defined, value.astype(empty.dtype), empty)
+    return keep(defined, value.astype(empty.dtype), empty)

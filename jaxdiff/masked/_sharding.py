@@ -1,4 +1,4 @@
-"""What gathers and scatters need on a mesh with explicit axes."""
+"""What selects, gathers and scatters need on a mesh with explicit axes."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,21 +13,45 @@ def spec_of(x: jax.Array) -> tuple[Any, ...]:
     return spec + (None,) * (x.ndim - len(spec))
 
 
+def split_alike(*arrays: jax.Array) -> Sequence[jax.Array]:
+    """Splits scalars and arrays of one rank alike, as a select requires. The first one leads."""
+    mesh = _explicit_mesh(arrays)
+    if mesh is None:
+        return arrays
+    choices = zip(*(spec_of(x) for x in arrays if x.ndim), strict=True)
+    spec = _without_repeats([next(filter(None, entries), None) for entries in choices])
+
+    def split(x: jax.Array) -> jax.Array:
+        own = tuple(None if n == 1 else entry for n, entry in zip(x.shape, spec, strict=False))
+        if own == spec_of(x):
+            return x
+        return jax.sharding.reshard(x, NamedSharding(mesh, PartitionSpec(*own)))
+
+    return [split(x) for x in arrays]
+
+
 def with_result_spec(
     fun: Callable[..., jax.Array], spec: Sequence[Any], *args: jax.Array
 ) -> jax.Array:
     """Returns `fun(*args)`, split as `spec` says: JAX infers no sharding for data-led movement."""
-    meshes = [jax.typeof(x).sharding.mesh for x in args if any(spec_of(x))]
-    if not meshes:
+    mesh = _explicit_mesh(args)
+    if mesh is None:
         return fun(*args)
+    sharding = NamedSharding(mesh, PartitionSpec(*_without_repeats(spec)))
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.sharding.auto_axes(fun, axes=mesh.explicit_axes, out_sharding=sharding)(*args)
+
+
+def _explicit_mesh(arrays: Sequence[jax.Array]) -> Any:
+    return next((jax.typeof(x).sharding.mesh for x in arrays if any(spec_of(x))), None)
+
+
+def _without_repeats(spec: Sequence[Any]) -> list[Any]:
+    """A mesh axis can split only one axis of an array."""
     used: set[str] = set()
     entries = []
-    for entry in spec:  # A mesh axis can split only one axis of the result.
+    for entry in spec:
         names = set(entry) if isinstance(entry, tuple) else {entry} - {None}
         entries.append(None if names & used else entry)
         used |= names
-    sharding = NamedSharding(meshes[0], PartitionSpec(*entries))
-    with jax.sharding.use_abstract_mesh(meshes[0]):
-        return jax.sharding.auto_axes(fun, axes=meshes[0].explicit_axes, out_sharding=sharding)(
-            *args
-        )
+    return entries

@@ -94,8 +94,8 @@ def log_softmax(x: ArrayLike, mask: ArrayLike, axis: Axis = -1) -> jax.Array:
 @partial(jax.jit, static_argnums=(3, 4))
 def _logsumexp(x: jax.Array, mask: jax.Array, empty: Any, axes: Axes, keepdims: bool) -> jax.Array:
     shifted, peak = _shifted(x, mask, axes)
-    alive = peak != -np.inf
-    value = jnp.log(keep(alive, total(jnp.exp(shifted), axes), 1)) + peak
+    sums = total(jnp.exp(shifted), axes)
+    value = keep(sums != 0, jnp.log(keep(sums != 0, sums, 1)) + peak, -np.inf)
     if empty is None:
         value = value.astype(inexact_dtype(x.dtype))
         return value if keepdims else jnp.squeeze(value, axes)
@@ -104,26 +104,26 @@ def _logsumexp(x: jax.Array, mask: jax.Array, empty: Any, axes: Axes, keepdims: 
 
 @partial(jax.jit, static_argnums=2)
 def _softmax(x: jax.Array, mask: jax.Array, axes: Axes) -> jax.Array:
-    shifted, peak = _shifted(x, mask, axes)
-    alive = peak != -np.inf
-    weights = jnp.exp(shifted)
-    value = weights / keep(alive, total(weights, axes), 1)
-    return keep(mask & alive, value).astype(inexact_dtype(x.dtype))
+    weights = jnp.exp(_shifted(x, mask, axes)[0])
+    sums = total(weights, axes)
+    value = weights / keep(sums != 0, sums, 1)
+    return keep(mask & (sums != 0), value).astype(inexact_dtype(x.dtype))
 
 
 @partial(jax.jit, static_argnums=2)
 def _log_softmax(x: jax.Array, mask: jax.Array, axes: Axes) -> jax.Array:
-    shifted, peak = _shifted(x, mask, axes)
-    alive = peak != -np.inf
-    value = shifted - jnp.log(keep(alive, total(jnp.exp(shifted), axes), 1))
-    return keep(mask & alive, value, -np.inf).astype(inexact_dtype(x.dtype))
+    shifted, _ = _shifted(x, mask, axes)
+    sums = total(jnp.exp(shifted), axes)
+    value = shifted - jnp.log(keep(sums != 0, sums, 1))
+    return keep(mask & (sums != 0), value, -np.inf).astype(inexact_dtype(x.dtype))
 
 
 def _shifted(x: jax.Array, mask: jax.Array, axes: Axes) -> tuple[jax.Array, jax.Array]:
-    """Returns `x` less its peak, with `-inf` at entries that have no weight, and the peak."""
+    """Returns `x` less its peak, with `-inf` at masked entries, and the peak, or 0 for none."""
     x = keep(mask, x.astype(working_dtype(x.dtype)), -np.inf)
     peak = extreme(lax.stop_gradient(x), axes, largest=True)
-    return keep(peak != -np.inf, below_peak(x, peak), -np.inf), peak
+    peak = keep(peak != -np.inf, peak)
+    return below_peak(x, peak), peak
 
 
 @custom_vjp

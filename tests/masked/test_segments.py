@@ -1,0 +1,80 @@
+"""Segment ops against a loop over the segments."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxdiff import masked
+from tests.masked import oracles
+from tests.masked.oracles import assert_close, poisoned
+
+
+@pytest.mark.parametrize(
+    ("shape", "mask_shape", "size"),
+    [
+        ((12,), (12,), 5),
+        ((12, 3), (12,), 4),
+        ((12, 3), (12, 3), 4),
+        ((0, 2), (0,), 2),
+        ((3,), (), 0),
+    ],
+)
+def test_against_a_loop(shape, mask_shape, size):
+    rng = np.random.default_rng(0)
+    ids, mask = rng.integers(-1, size + 1, shape[0]), rng.random(mask_shape) < 0.7
+    rows = (-1,) + (1,) * (len(shape) - 1)
+    full = np.reshape(mask, rows) if len(mask_shape) == 1 else mask
+    members = [(ids == k).reshape(rows) & full for k in range(size)]
+    counts = sum(members, np.zeros(shape)) > 0
+    x, g = (poisoned(rng.normal(size=shape), counts) for _ in range(2))
+
+    @jax.jit
+    def run(x, ids, mask, g):
+        mean, of_mean = jax.vjp(lambda x: masked.segment_mean(x, ids, size, mask=mask, empty=9), x)
+        p, of_p = jax.vjp(lambda x: masked.segment_softmax(x, ids, size, mask=mask), x)
+        return mean, of_mean(jnp.ones_like(mean))[0], p, of_p(g)[0]
+
+    mean, of_mean, p, of_p = run(x, ids, mask, g)
+    means = [oracles.reduce("mean", x, m, 0, empty=9) for m in members]
+    weights = [oracles.reduce("logsumexp", x, m, 0)[1] for m in members]
+    g, zero = np.where(counts, g, 0), np.zeros(shape)
+    assert_close(mean, np.reshape([value for value, _ in means], (size, *shape[1:])))
+    assert_close(of_mean, sum((slope for _, slope in means), zero))
+    assert_close(p, sum(weights, zero))
+    assert_close(of_p, sum((w * (g - (g * w).sum(0)) for w in weights), zero))
+
+
+def test_mean_at_the_ends_of_the_range():
+    x = np.array([3e38, 3e38, 2e-38, 2e-38, 3e38, 3e38, -3e38, np.inf, 1, np.nan, 1], np.float32)
+    ids = np.array([0, 0, 1, 1, 2, 2, 2, 3, 3, 4, 4])
+    mean, pullback = jax.vjp(lambda x: masked.segment_mean(x, ids, 5), x)
+    np.testing.assert_allclose(mean, [3e38, 2e-38, 1e38, np.inf, np.nan], rtol=2e-7)
+    assert_close(pullback(jnp.ones_like(mean))[0], 1 / np.bincount(ids)[ids], 1e-7)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16, jnp.float32])
+def test_long_segments(dtype):
+    x = (np.random.default_rng(1).random(200_000) + 10).astype(dtype)
+    ids = np.zeros(x.size, np.uint8)
+    tolerance = 4 * float(jnp.finfo(dtype).eps)
+    mean = masked.segment_mean(x, ids, 1)
+    assert mean.dtype == dtype
+    assert_close(mean, [x.astype(float).mean()], tolerance)
+    length = 5000 if dtype == jnp.float16 else x.size  # Beyond that, the weights are subnormal.
+    p = masked.segment_softmax(x[:length], ids[:length], 1)
+    assert p.dtype == dtype
+    assert_close(p, oracles.reduce("logsumexp", x[:length], True)[1], tolerance)
+
+
+def test_ids_never_wrap():
+    x = np.array([1, 2, 4], np.int32)
+    with jax.enable_x64(False):
+        assert masked.segment_mean(x, np.array([0, 2**32, -(2**32)]), 1) == 1
+    mean = masked.segment_mean(x, np.array([127, -1, 44], np.int8), 300)
+    np.testing.assert_array_equal(mean, np.bincount([127, 44], [1, 4], 300))
+
+
+def test_complex_mean():
+    mean = masked.segment_mean(np.array([1 + 2j, 3, np.nan]), np.array([1, 1, 5]), 2, empty=1j)
+    np.testing.assert_array_equal(mean, [1j, 2 + 1j])
