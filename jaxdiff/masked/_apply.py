@@ -74,7 +74,10 @@ def _leaves(args: tuple[Any, ...], shape: tuple[int, ...]) -> tuple[list[jax.Arr
     if not paths:
         raise TypeError(f"{_OP}: got no array to map `fun` over. Call apply(fun, mask, x).")
     names = [f"args{jax.tree_util.keystr(path)}" for path, _ in paths]
-    leaves = [as_array(_OP, name, leaf) for name, (_, leaf) in zip(names, paths, strict=True)]
+    leaves = [
+        leaf if _is_key(leaf) else as_array(_OP, name, leaf)
+        for name, (_, leaf) in zip(names, paths, strict=True)
+    ]
     batch = leaves[0].shape[: len(shape)]
     for name, leaf in zip(names, leaves, strict=True):
         leading = leaf.shape[: len(shape)]
@@ -92,6 +95,10 @@ def _leaves(args: tuple[Any, ...], shape: tuple[int, ...]) -> tuple[list[jax.Arr
                 f"but both must begin with the same {len(shape)} axes. Broadcast them first."
             )
     return leaves, tree
+
+
+def _is_key(x: Any) -> bool:
+    return isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
 def _over(mask: jax.Array, x: jax.Array) -> jax.Array:
@@ -119,7 +126,7 @@ def _replace_masked(mask: jax.Array, leaves: list[jax.Array]) -> tuple[list[jax.
         lender = lax.pmax(keep(some, index, -1), devices)
 
     def replace(x: jax.Array) -> jax.Array:
-        if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+        if _is_key(x):
             return jax.random.wrap_key_data(
                 replace(jax.random.key_data(x)), impl=jax.random.key_impl(x)
             )
@@ -136,6 +143,11 @@ def _replace_masked(mask: jax.Array, leaves: list[jax.Array]) -> tuple[list[jax.
 
 def _filled(mask: jax.Array, results: Any, fill: Any) -> Any:
     leaves, tree = jax.tree.flatten(results)
+    if any(map(_is_key, leaves)):
+        raise TypeError(
+            f"{_OP}: `fun` returns a PRNG key, for which no `fill` can stand in. "
+            "Split the keys outside `fun`, or return `jax.random.key_data(key)`."
+        )
     fill_tree: Any
     fills, fill_tree = jax.tree.flatten(fill)
     if jax.tree_util.treedef_is_leaf(fill_tree) and fills:

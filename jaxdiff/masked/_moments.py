@@ -19,7 +19,7 @@ from jaxdiff._inputs import Axis, inexact_dtype, working_dtype
 from jaxdiff._rule import custom_vjp
 from jaxdiff.masked._arguments import as_fill, reduced_shape, reduction_arguments
 from jaxdiff.masked._reductions import extreme
-from jaxdiff.masked._select import Axes, count, finish, keep, typed_like, total
+from jaxdiff.masked._select import Axes, count, finish, keep, total, typed_like
 
 
 def mean(

@@ -36,6 +36,7 @@ ERRORS = [
     (lambda: masked.segment_mean(X, IDS[:2], 2), ValueError, r"shape \(2,\).*shape \(3, 3\)"),
     (lambda: masked.segment_mean(X, IDS, 2.0), TypeError, "`num_segments`"),
     (lambda: masked.apply(ROW, jnp.log, X), TypeError, "The order is"),
+    (lambda: masked.apply(jax.random.key, ROW, IDS), TypeError, "returns a PRNG key"),
     (lambda: masked.apply(jnp.log, ROW), TypeError, "no array"),
     (lambda: masked.apply(jnp.add, ROW, X, 2.0), ValueError, r"`args\[1\]`.*close over it"),
     (lambda: masked.apply(jnp.add, ROW[:1], X, X[:2]), ValueError, "the same 1 axes"),
