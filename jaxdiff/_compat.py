@@ -2,17 +2,20 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 from jax._src import config as _config
 from jax._src import tree_util as _tree_util
+from jax._src import util as _util
 from jax._src.interpreters import ad as _ad
 from jax._src.interpreters import batching as _batching
 from jax._src.interpreters import pxla as _pxla
 from jax._src.lib import _jax
 from jax._src.literals import TypedNdArray as _TypedNdArray
 from jax.extend import core
+
+T = TypeVar("T")
 
 
 def trace_context() -> Hashable:
@@ -93,3 +96,9 @@ def dispatcher(jitted: Any, on_miss: Callable[..., Any]) -> Any:
 def clear_dispatcher(dispatch: Any) -> None:
     """Empties the cache of a `dispatcher`."""
     dispatch._clear_cache()
+
+
+def held_weakly(cls: type[T]) -> type[T]:
+    """Lets JAX's caches forget a primitive's parameter of this class, as they forget a jaxpr."""
+    _util.weakref_cache_key_types.add(cls)
+    return cls

@@ -27,7 +27,10 @@ def as_array(op: str, name: str, x: Any) -> jax.Array:
             f"{op}: `{name}` must be a numeric array or scalar, got {got}. "
             f"Convert it with jnp.asarray({name})."
         )
-    return jnp.asarray(x)
+    x = jnp.asarray(x)
+    if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
+        raise TypeError(f"{op}: `{name}` must be a numeric array, got a PRNG key. Leave it out.")
+    return x
 
 
 def inexact_dtype(dtype: Any) -> np.dtype:
@@ -41,6 +44,25 @@ def working_dtype(dtype: Any) -> np.dtype:
     """The dtype to accumulate in: at least float32."""
     dtype = inexact_dtype(dtype)
     return np.dtype(np.float32) if dtype.itemsize < 4 else dtype
+
+
+def common_dtype(*arrays: Any) -> np.dtype:
+    """The float or complex dtype that the arrays promote to, whatever the promotion setting."""
+    with jax.numpy_dtype_promotion("standard"):
+        return inexact_dtype(jnp.result_type(*arrays or [float]))
+
+
+def broadcast_shape(op: str, what: str = "shapes", **shapes: tuple[int, ...]) -> tuple[int, ...]:
+    """Returns the shape that the named shapes broadcast to."""
+    try:
+        with jax.numpy_rank_promotion("allow"):
+            return jnp.broadcast_shapes(*shapes.values())
+    except ValueError:
+        got = ", ".join(f"`{name}` has {shape}" for name, shape in shapes.items())
+        raise ValueError(
+            f"{op}: the {what} do not broadcast: {got}. Counted from the last axis, lengths must "
+            "be equal or 1."
+        ) from None
 
 
 def single_axis(op: str, axis: Any, shape: tuple[int, ...]) -> int:

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
 import jax
@@ -165,7 +165,7 @@ class custom_vjp(Generic[T]):
         return Rule(self._name, plain, with_vjp, leaves), result_types[0][0]
 
 
-def _static_key(value: Any) -> Hashable:
+def _static_key(value: Any) -> tuple[type, Any]:
     """Tells apart values that compare equal but trace differently: 1, 1.0 and True; ±0.0."""
     if isinstance(value, dict):
         return type(value), tuple((k, _static_key(v)) for k, v in value.items())

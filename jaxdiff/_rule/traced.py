@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
-from jaxdiff._compat import trace_context
+from jaxdiff._compat import held_weakly, trace_context
 
 T = TypeVar("T")
 FlatFunction = Callable[..., Sequence[jax.Array]]
@@ -49,6 +49,7 @@ class TraceCache(Generic[T]):
         return value
 
 
+@held_weakly
 @dataclasses.dataclass(frozen=True, eq=False)
 class Derivative:
     """The two passes of a rule, for one choice of perturbed arguments."""
@@ -62,6 +63,7 @@ class Derivative:
         return self.name
 
 
+@held_weakly
 class Rule:
     """A flat function, its twin that carries the `jax.custom_vjp` rule, and their traces.
 
@@ -107,10 +109,11 @@ class Rule:
             dtypes = [x.dtype for x in moving]
             inexact_outs, pullback, outs = jax.vjp(of_perturbed, *moving, has_aux=True)
             residuals, tree = jax.tree.flatten(pullback)
+            n = len(residuals)
 
             def backward(*operands: jax.Array) -> list[jax.Array]:
-                pullback = jax.tree.unflatten(tree, operands[: tree.num_leaves])
-                return list(map(_cast, pullback(list(operands[tree.num_leaves :])), dtypes))
+                pullback = jax.tree.unflatten(tree, operands[:n])
+                return list(map(_cast, pullback(list(operands[n:])), dtypes))
 
             operands = [*residuals, *inexact_outs]
             backward_passes.append(self._trace(backward, operands, "The backward rule of"))

@@ -1,0 +1,149 @@
+"""Distances and angles between vectors, built on the norms and their rules."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from jaxdiff import _inputs
+from jaxdiff._norms import entrywise as ew
+from jaxdiff._norms.norms import norm, normalize
+
+_BLOCK = 2**20  # The most coordinate differences that `cdist` holds at once, if one row has fewer.
+
+
+def cdist(x: ArrayLike, y: ArrayLike) -> jax.Array:
+    """The Euclidean distance between each point of `x` and each point of `y`.
+
+    It subtracts coordinates, so close points keep their digits however far they lie from the
+    origin. Coincident points have distance 0 and add 0 to every derivative. Rows are taken in
+    blocks, so neither the value nor the gradient holds an n × m × d array.
+
+    Args:
+        x: Points, of shape `(..., n, d)`, real or complex.
+        y: Points, of shape `(..., m, d)`. The leading axes broadcast.
+
+    Returns:
+        The distances, of shape `(..., n, m)`.
+
+    Example:
+        >>> points = jnp.array([[0.0, 0.0], [0.0, 5.0]])
+        >>> print(jax.grad(lambda p: jd.cdist(p, p).sum())(points))
+        [[ 0. -2.]
+         [ 0.  2.]]
+    """
+    x, y = _inputs.as_array("cdist", "x", x), _inputs.as_array("cdist", "y", y)
+    if min(x.ndim, y.ndim) < 2 or x.shape[-1] != y.shape[-1]:
+        raise ValueError(
+            f"cdist: expected shapes (..., n, d) and (..., m, d), got {x.shape} and {y.shape}. "
+            "Put the coordinates last; a single point is `p[None]`, points on a line `p[:, None]`."
+        )
+    _inputs.broadcast_shape("cdist", x=x.shape[:-2], y=y.shape[:-2], what="leading axes")
+    return _cdist(x, y)
+
+
+@jax.jit
+def _cdist(x: jax.Array, y: jax.Array) -> jax.Array:
+    x, y, dtype = _promoted(x, y)
+    batch = math.prod(jnp.broadcast_shapes(x.shape[:-2], y.shape[:-2]))
+    rows = max(1, _BLOCK // max(1, batch * y.shape[-2] * y.shape[-1]))
+    if x.shape[-2] <= rows:
+        return norm(x[..., :, None, :] - y[..., None, :, :], axis=-1).astype(dtype)
+
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def from_point(point: jax.Array) -> jax.Array:
+        return norm(point[..., None, :] - y, axis=-1).astype(dtype)
+
+    return jnp.moveaxis(lax.map(from_point, jnp.moveaxis(x, -2, 0), batch_size=rows), 0, -2)
+
+
+def cosine_similarity(x: ArrayLike, y: ArrayLike, *, axis: int = -1) -> jax.Array:
+    """The cosine of the angle between `x` and `y`: Re⟨x, y⟩ / (‖x‖ ‖y‖), within [-1, 1].
+
+    If either vector is zero it is 0, and so is every derivative.
+
+    Args:
+        x: Vectors along `axis`, real or complex.
+        y: Vectors of the same length. The other axes broadcast.
+        axis: The axis of the vectors, in the broadcast shape.
+
+    Example:
+        >>> x = jnp.array([[-(2.0**100), 0.0], [0.0, 0.0]])
+        >>> print(jd.cosine_similarity(x, jnp.array([1.0, 0.0])))
+        [-1.  0.]
+    """
+    return _cosine_similarity(*_pair("cosine_similarity", x, y, axis))
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _cosine_similarity(x: jax.Array, y: jax.Array, axis: int) -> jax.Array:
+    x, y, dtype = _promoted(x, y)
+    cosine = ew.real_product(normalize(x, axis=axis).conj(), normalize(y, axis=axis)).sum(axis)
+    # Rounding can pass ±1. Only the value is clipped, since the curvature there is not zero.
+    return (cosine + lax.stop_gradient(jnp.clip(cosine, -1, 1) - cosine)).astype(dtype)
+
+
+def angle_between(x: ArrayLike, y: ArrayLike, *, axis: int = -1) -> jax.Array:
+    """The angle between `x` and `y`, from 0 to π, and accurate near both ends.
+
+    At exactly 0 or π the angle has a kink, and its gradient is 0. If either vector is zero the
+    angle is π/2, to match `cosine_similarity`, and every derivative is 0. The arguments are those
+    of `cosine_similarity`.
+
+    Example:
+        >>> print(f"{jd.angle_between(jnp.array([1.0, 0.0]), jnp.array([1.0, 1e-20])):.1e}")
+        1.0e-20
+    """
+    return _angle_between(*_pair("angle_between", x, y, axis))
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _angle_between(x: jax.Array, y: jax.Array, axis: int) -> jax.Array:
+    x, y, dtype = _promoted(x, y)
+    x, y = jnp.broadcast_arrays(_near_one(x, axis), _near_one(y, axis))
+    unit = normalize(x, axis=axis)
+    if not x.shape[axis]:
+        return jnp.full_like(unit.sum(axis), math.pi / 2, dtype)
+
+    # For any numbers a and b, w = a y - b x has the same part across x as a y has. With a and b
+    # the entries at x's largest one, w holds little else, and can be computed without cancellation.
+    x0, y0 = lax.optimization_barrier(lax.stop_gradient((x, y)))
+    pivot = jnp.argmax(jnp.abs(x0), axis, keepdims=True)
+    is_pivot = lax.broadcasted_iota(pivot.dtype, x.shape, x.ndim + axis) == pivot
+    a, b = (jnp.where(is_pivot, v, 0).sum(axis, keepdims=True) for v in (x0, y0))
+    w = ew.determinant(a, y0, b, x0) + (a * (y - y0) - b * (x - x0))  # A value and its derivative.
+    across = norm(w - unit * (unit * w).sum(axis, keepdims=True), axis=axis)
+    along = (unit * y).sum(axis) * jnp.abs(a.squeeze(axis))
+
+    undefined = (across == 0) & (along == 0)
+    angle = jnp.arctan2(across, jnp.where(undefined, 1, along))
+    return jnp.where(undefined, math.pi / 2, angle).astype(dtype)
+
+
+def _near_one(x: jax.Array, axis: int) -> jax.Array:
+    """Real vectors with exactly the direction of `x`, and a largest entry near 1."""
+    if jnp.iscomplexobj(x):
+        x = jnp.concatenate([x.real, x.imag], axis)
+    return x * ew.power_of_two(-ew.exponent_of(jnp.abs(x).max(axis, keepdims=True, initial=0)))
+
+
+def _pair(op: str, x: ArrayLike, y: ArrayLike, axis: int) -> tuple[jax.Array, jax.Array, int]:
+    x, y = _inputs.as_array(op, "x", x), _inputs.as_array(op, "y", y)
+    shape = _inputs.broadcast_shape(op, x=x.shape, y=y.shape)
+    from_end = _inputs.single_axis(op, axis, shape) - len(shape)
+    if min(x.ndim, y.ndim) < -from_end or x.shape[from_end] != y.shape[from_end]:
+        raise ValueError(
+            f"{op}: `x` of shape {x.shape} and `y` of shape {y.shape} differ in length along axis "
+            f"{axis}. Only the other axes broadcast: check `axis`."
+        )
+    return x, y, from_end
+
+
+def _promoted(x: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array, jnp.dtype]:
+    """Both arrays at one rank and working dtype, and the real dtype of a result."""
+    dtype, rank = _inputs.common_dtype(x, y), max(x.ndim, y.ndim)
+    x, y = (lax.broadcast_to_rank(a.astype(_inputs.working_dtype(dtype)), rank) for a in (x, y))
+    return x, y, jnp.finfo(dtype).dtype

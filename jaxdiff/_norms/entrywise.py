@@ -1,0 +1,105 @@
+"""Arithmetic on single entries, real or complex, that keeps its range and its rounding.
+
+Large arrays are only ever multiplied. XLA turns `x / a` into `x * (1 / a)` and `x / a / b` into
+`x / (a * b)`, and either can leave the range of the dtype when the quotient does not.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+
+def times(x: jax.Array, *factors: jax.Array) -> jax.Array:
+    """Multiplies by real factors in turn. Casting them to complex would make inf * 0 of an inf."""
+    if jnp.iscomplexobj(x):
+        return lax.complex(times(x.real, *factors), times(x.imag, *factors))
+    for factor in factors:
+        x = x * factor
+    return x
+
+
+def real_product(x: jax.Array, y: jax.Array) -> jax.Array:
+    """Re(x y). Spelt out in parts, XLA would copy each part to memory ahead of a sum."""
+    return (x * y).real
+
+
+def squared(x: jax.Array) -> jax.Array:
+    """|x|²."""
+    return real_product(x, x.conj())
+
+
+def reproducible_squared(x: jax.Array) -> jax.Array:
+    """|x|², with the same bits in every kernel and for a + bi as for b + ai.
+
+    Ties are found by equality, so the compiler must find no multiply-add to fuse.
+    """
+    a, b = squared(x.real), squared(x.imag)
+    return jnp.maximum(a, b) + _rounded(jnp.minimum(a, b))
+
+
+def determinant(a: jax.Array, b: jax.Array, c: jax.Array, d: jax.Array) -> jax.Array:
+    """a b - c d for real numbers of moderate size, accurate however much the products cancel."""
+    (first, first_error), (second, second_error) = _exact_product(a, b), _exact_product(c, d)
+    return (first - second) + (first_error - second_error)
+
+
+def _exact_product(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Dekker's product: the rounded a b and its error, from half-length parts."""
+    (a1, a2), (b1, b2), product = _halves(a), _halves(b), _rounded(a * b)
+    return product, ((a1 * b1 - product) + a1 * b2 + a2 * b1) + a2 * b2
+
+
+def _halves(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    info = jnp.finfo(x.dtype)
+    head = lax.reduce_precision(x, info.nexp, (info.nmant - 1) // 2)
+    return head, x - head
+
+
+def _rounded(x: jax.Array) -> jax.Array:
+    """Keeps a product out of a fused multiply-add, by a bound that no compiler can drop."""
+    return jnp.minimum(x, jnp.finfo(x.dtype).max)
+
+
+def largest_part(x: jax.Array) -> jax.Array:
+    """|x| within a factor of √2, and never an overflow."""
+    return jnp.maximum(jnp.abs(x.real), jnp.abs(x.imag)) if jnp.iscomplexobj(x) else jnp.abs(x)
+
+
+def exponent_of(x: jax.Array) -> jax.Array:
+    """floor(log₂ x), limited so that both 2^e and 2^-e are normal numbers; 0 for x = 0."""
+    info = jnp.finfo(x.dtype)
+    bits = lax.bitcast_convert_type(
+        jnp.where(x == 0, 1, lax.stop_gradient(x)), np.dtype(f"int{info.bits}")
+    )
+    return jnp.clip((bits >> info.nmant) - (info.maxexp - 1), info.minexp, -info.minexp)
+
+
+def power_of_two(exponent: jax.Array) -> jax.Array:
+    """2^e exactly, as a float of the width of e."""
+    info = jnp.finfo(np.dtype(f"float{8 * exponent.dtype.itemsize}"))
+    return lax.bitcast_convert_type((exponent + (info.maxexp - 1)) << info.nmant, info.dtype)
+
+
+def reciprocal_or_zero(x: jax.Array) -> jax.Array:
+    return jnp.where(x == 0, 0, 1 / jnp.where(x == 0, 1, x))
+
+
+def sign(x: jax.Array) -> jax.Array:
+    """x / |x|. At 0 it is 0, and so is every derivative."""
+    if not jnp.iscomplexobj(x):
+        return jnp.sign(x)
+    scaled = times(x, power_of_two(-exponent_of(largest_part(x))))
+    square = squared(scaled)
+    return times(scaled, jnp.where(square == 0, 0, 1 / jnp.sqrt(jnp.where(square == 0, 1, square))))
+
+
+def signed_power(x: jax.Array, q: float) -> jax.Array:
+    """sign(x) |x|^q for q > 0. At 0 every derivative that does not exist is 0."""
+    if q == 1:
+        return x
+    if q % 2 == 1 and q < 100:  # A polynomial.
+        return times(x, squared(x) ** int(q // 2))
+    phase = sign(x)
+    magnitude = real_product(phase.conj(), x)
+    return times(phase, jnp.where(magnitude == 0, 0, jnp.where(magnitude == 0, 1, magnitude) ** q))

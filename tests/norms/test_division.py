@@ -1,0 +1,60 @@
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import jaxdiff as jd
+from tests.norms.oracle import DTYPES, assert_ulps, exact
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("shape", [(), (2,)], ids=["scalar", "broadcast"])
+def test_value_and_gradient_at_every_scale(dtype, shape):
+    info = jnp.finfo(dtype)
+    tiny, largest = float(info.tiny), float(info.max)
+    scales = [8 * tiny, tiny**0.7, 1, largest**0.7, largest]
+    a, b = (0.9 - 0.8j, -0.7 + 0.95j) if dtype.kind == "c" else (0.9, -0.7)
+
+    @jax.jit
+    def ours(x, y):
+        q, pullback = jax.vjp(jd.divide, x, y)
+        return q, *pullback(jnp.ones_like(q))
+
+    for s, t in itertools.product(scales, scales):
+        if not tiny * 4 < s / t < largest / 4:
+            continue
+        x, y = np.full(shape, a * s).astype(dtype), np.array(b * t).astype(dtype)
+        q, x_bar, y_bar = ours(x, y)
+        top, bottom = exact(x).flat[0], exact(y).item()
+        assert_ulps(q.ravel()[0], top / bottom)
+        assert_ulps(x_bar.ravel()[0], 1 / bottom)
+        assert_ulps(y_bar, -x.size * top / bottom**2)
+
+
+def test_a_zero_divisor_gives_the_fill_and_hides_the_dividend():
+    x, y = np.array([np.nan, np.inf, 0, 6]), np.array([0, -0.0, 0, 2])
+    assert_array_equal(jd.divide(x, y, fill=-1), [-1, -1, -1, 3])
+
+    def total(x, y, fill):
+        return jd.divide(x, y, fill=fill).sum()
+
+    for mode in (jax.jacfwd, jax.jacrev):
+        x_bar, y_bar, fill_bar = mode(total, (0, 1, 2))(x, y, 1.0)
+        assert_array_equal(x_bar, [0, 0, 0, 0.5])
+        assert_array_equal(y_bar, [0, 0, 0, -1.5])
+        assert fill_bar == 3
+    assert_array_equal(jax.hessian(total, 1)(x, y, 1.0), np.diag([0, 0, 0, 1.5]))
+
+
+def test_promotion_broadcasting_and_non_finite_operands():
+    ratio = jd.divide(np.int32([[1], [3]]), np.int32([2, 0]), fill=0.25)
+    assert_array_equal(ratio, np.float32([[0.5, 0.25], [1.5, 0.25]]), strict=True)
+    assert jd.divide(np.float16(1), 2).dtype == np.float16
+    assert jd.divide(1.0, 0.0, fill=1j) == 1j
+    assert_array_equal(
+        jd.divide(np.array([1, np.inf, np.nan, 1]), np.array([np.inf, 2, 1, np.nan])),
+        [0, np.inf, np.nan, np.nan],
+    )
