@@ -15,7 +15,7 @@ from jaxdiff.masked._sharding import spec_of, split_alike
 
 Axes = tuple[int, ...]
 
-_BLOCK = (8, 16)
+_BLOCK = (16, 16)
 
 
 def keep(mask: jax.Array, x: jax.Array, other: Any = 0) -> jax.Array:

@@ -13,7 +13,7 @@ from jaxdiff._inputs import Axis, inexact_dtype, working_dtype
 from jaxdiff._rule import custom_vjp
 from jaxdiff.masked._arguments import as_fill, reduced_shape, reduction_arguments, require_real
 from jaxdiff.masked._reductions import extreme
-from jaxdiff.masked._select import Axes, any_counts, finish, keep, total
+from jaxdiff.masked._select import Axes, any_counts, finish, keep, total, typed_like
 
 
 def logsumexp(
@@ -104,10 +104,32 @@ def _logsumexp(x: jax.Array, mask: jax.Array, empty: Any, axes: Axes, keepdims: 
 
 @partial(jax.jit, static_argnums=2)
 def _softmax(x: jax.Array, mask: jax.Array, axes: Axes) -> jax.Array:
-    weights = jnp.exp(_shifted(x, mask, axes)[0])
-    sums = total(weights, axes)
-    value = weights / keep(sums != 0, sums, 1)
-    return keep(mask & (sums != 0), value).astype(inexact_dtype(x.dtype))
+    p, _ = _weights(axes, typed_like(mask, x.astype(working_dtype(x.dtype))), mask)
+    return p.astype(inexact_dtype(x.dtype))
+
+
+# The rule keeps only the result, where JAX's would keep the exponentials as well.
+@partial(custom_vjp, nondiff_argnums=(0,))
+def _weights(axes: Axes, x: jax.Array, mask: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns the softmax, and which rows have any weight."""
+    e = jnp.exp(_shifted(x, mask, axes)[0])
+    sums = total(e, axes)
+    return keep(mask, e / keep(sums != 0, sums, 1)), sums != 0
+
+
+def _weights_fwd(axes: Axes, x: jax.Array, mask: jax.Array) -> Any:
+    p, alive = _weights(axes, x, mask)
+    return (p, alive), (p, mask, alive)
+
+
+def _weights_bwd(axes: Axes, residuals: Any, cotangents: Any) -> Any:
+    # ∂x = p g − p Σ p g
+    p, mask, alive = residuals
+    weighted = p * keep(mask & alive, cotangents[0])
+    return keep(mask & alive, weighted - p * total(weighted, axes)), None
+
+
+_weights.defvjp(_weights_fwd, _weights_bwd)
 
 
 @partial(jax.jit, static_argnums=2)

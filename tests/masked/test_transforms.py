@@ -202,7 +202,8 @@ def test_data_and_mask_that_are_split_differently(specs):
     names = ("mean", "std", "max")
 
     def total(x, mask):
-        return sum(getattr(masked, name)(x, mask, 1).sum() for name in names)
+        constant = masked.softmax(x, mask).sum()
+        return constant + sum(getattr(masked, name)(x, mask, 1).sum() for name in names)
 
     with jax.set_mesh(mesh_of(AxisType.Explicit)):
         gradient = jax.jit(jax.grad(total))(*jax.device_put((X, MASK), specs))
