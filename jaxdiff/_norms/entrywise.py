@@ -100,6 +100,11 @@ def signed_power(x: jax.Array, q: float) -> jax.Array:
         return x
     if q % 2 == 1 and q < 100:  # A polynomial.
         return times(x, squared(x) ** int(q // 2))
+    unit = jnp.ones_like(x.real)
+    if q < 1 and jnp.iscomplexobj(x):  # |x| can leave the dtype's range when its root does not.
+        exponent = exponent_of(largest_part(x))
+        x, unit = times(x, power_of_two(-exponent)), power_of_two(exponent) ** q
     phase = sign(x)
     magnitude = real_product(phase.conj(), x)
-    return times(phase, jnp.where(magnitude == 0, 0, jnp.where(magnitude == 0, 1, magnitude) ** q))
+    power = jnp.where(magnitude == 0, 0, jnp.where(magnitude == 0, 1, magnitude) ** q)
+    return times(phase, power, unit)

@@ -94,10 +94,7 @@ def gradient(xs: Vector, m: Measure, p: float) -> list[jax.Array]:
     if p < 2:  # A ratio that underflows can have a power that does not, so powers come first.
         q = p - 1
         factor = factor * ew.reciprocal_or_zero(m.top**q)
-        # Halving keeps the largest complex magnitudes finite.
-        half = jnp.where(m.exponent >= -jnp.finfo(m.size.dtype).minexp, 0.5, jnp.ones_like(m.size))
-        powers = [ew.signed_power(ew.times(x.conj(), half), q) for x in xs]
-        return [ew.times(power, (m.scale / half) ** q, factor) for power in powers]
+        return [ew.times(ew.signed_power(x.conj(), q), m.scale**q, factor) for x in xs]
     powers = [_ratio_power(jnp.abs(ew.times(x, m.scale)), m.top, p - 1) for x in xs]
     return [ew.times(ew.sign(x).conj(), t, factor) for x, t in zip(xs, powers, strict=True)]
 
