@@ -1,38 +1,73 @@
 """Right gradients for JAX: safe norms, masked operations and placement checks."""
 
-from jaxdiff import masked
-from jaxdiff._jaxpr import Finding, Report
-from jaxdiff._norms import (
-    angle_between,
-    cdist,
-    clip_norm,
-    cosine_similarity,
-    divide,
-    max_abs,
-    norm,
-    normalize,
-    squared_norm,
-)
-from jaxdiff._placement import PlacementError, check_placement, jit, to_device
-from jaxdiff._rule import custom_vjp
+# Exports load on first use, because `python -m jaxdiff doctor` runs this file too and has to
+# work where importing JAX crashes.
 
-__all__ = [
-    "Finding",
-    "PlacementError",
-    "Report",
-    "angle_between",
-    "cdist",
-    "check_placement",
-    "clip_norm",
-    "cosine_similarity",
-    "custom_vjp",
-    "divide",
-    "jit",
-    "masked",
-    "max_abs",
-    "norm",
-    "normalize",
-    "squared_norm",
-    "to_device",
-]
+import importlib as _importlib
+import sys as _sys
+import threading as _threading
+import typing as _typing
+
 __version__ = "0.1.0.dev0"
+
+# Each export and the module that has it. A public submodule is its own home.
+_HOMES = {
+    "Finding": "_jaxpr",
+    "PlacementError": "_placement",
+    "Report": "_jaxpr",
+    "angle_between": "_norms",
+    "cdist": "_norms",
+    "check_placement": "_placement",
+    "clip_norm": "_norms",
+    "cosine_similarity": "_norms",
+    "custom_vjp": "_rule",
+    "divide": "_norms",
+    "jit": "_placement",
+    "masked": "masked",
+    "max_abs": "_norms",
+    "norm": "_norms",
+    "normalize": "_norms",
+    "squared_norm": "_norms",
+    "to_device": "_placement",
+}
+
+if _typing.TYPE_CHECKING:
+    from jaxdiff import masked as masked
+    from jaxdiff._jaxpr import Finding as Finding
+    from jaxdiff._jaxpr import Report as Report
+    from jaxdiff._norms import angle_between as angle_between
+    from jaxdiff._norms import cdist as cdist
+    from jaxdiff._norms import clip_norm as clip_norm
+    from jaxdiff._norms import cosine_similarity as cosine_similarity
+    from jaxdiff._norms import divide as divide
+    from jaxdiff._norms import max_abs as max_abs
+    from jaxdiff._norms import norm as norm
+    from jaxdiff._norms import normalize as normalize
+    from jaxdiff._norms import squared_norm as squared_norm
+    from jaxdiff._placement import PlacementError as PlacementError
+    from jaxdiff._placement import check_placement as check_placement
+    from jaxdiff._placement import jit as jit
+    from jaxdiff._placement import to_device as to_device
+    from jaxdiff._rule import custom_vjp as custom_vjp
+else:
+    # Hidden from type checkers, to which a `__getattr__` would make every misspelt name valid.
+    __all__ = sorted(_HOMES)
+
+    # Python's own locks raise when two threads enter one package by different submodules.
+    _LOCK = _threading.RLock()
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        with _LOCK:
+            home = _importlib.import_module(f"{__name__}.{_HOMES[name]}")
+        globals()[name] = home if _HOMES[name] == name else getattr(home, name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_HOMES})
+
+    # Loading the placement checks adds a key to JAX's caches, after which every warm `jit` traces
+    # once more. Where JAX has proved importable, do that before any is warm or any thread runs.
+    if _sys.modules.get("jax") is not None:
+        _importlib.import_module(f"{__name__}._placement")
