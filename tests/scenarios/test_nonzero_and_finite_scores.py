@@ -1,4 +1,4 @@
-"""Nonzero and finite scores: updating the hits of a search, and summing the scores that exist."""
+"""Nonzero and finite scores: the hits of a search, the scores that exist, and a broken install."""
 
 import jax
 import jax.numpy as jnp
@@ -6,9 +6,14 @@ import numpy as np
 import pytest
 
 from jaxdiff import masked
+from tests.doctor.sandbox import JAXLIB, Sandbox, the
 
 DEVICES = list(dict.fromkeys([*jax.devices(), *jax.devices("cpu")]))
-pytestmark = pytest.mark.parametrize("device", DEVICES, ids=str)
+
+
+@pytest.fixture(params=DEVICES, ids=str)
+def device(request):
+    return request.param
 
 
 def test_nonzero_finds_the_one_hit(device):
@@ -50,3 +55,25 @@ def test_dropped_scores_add_nothing_to_a_shared_parameter(device):
     x = jax.device_put(np.array([1.0, 0.0, -1.0, 3.0, np.nan]), device)
     value, gradient = jax.jit(jax.value_and_grad(total))(2.0, x)
     np.testing.assert_allclose([value, gradient], [2 * np.log(12), np.log(12) + 2], rtol=1e-14)
+
+
+def test_doctor_names_mismatched_builds_and_catches_wrong_results(tmp_path):
+    install = Sandbox(tmp_path)
+    install.package("jax-cuda12-plugin", "0.9.0")
+    install.package("jax-cuda12-pjrt", JAXLIB)
+    # A compiler whose prefix sums, on which `nonzero` rests, are never added up.
+    install.plugin("""
+        from jax.extend.core.primitives import cumsum_p
+        from jax.interpreters import mlir
+        mlir.register_lowering(cumsum_p, lambda context, x, **params: [x], platform="cpu")
+    """)
+    report = install.doctor(JAX_PLATFORMS="cpu")
+
+    assert not report["ok"]
+    mismatch = the("version_mismatch", report)
+    assert f"jaxlib {JAXLIB}, but jax-cuda12-plugin is 0.9.0" in mismatch["message"]
+    assert f"jax-cuda12-plugin=={JAXLIB}" in mismatch["hint"]
+    wrong = the("wrong_result", report)
+    assert wrong["message"] == "The cpu backend computes wrong results: nonzero."
+    assert "entries are wrong" in wrong["detail"]
+    assert report["backends"][0]["checks"]["gather"] == "passed"
