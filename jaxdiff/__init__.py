@@ -28,11 +28,13 @@ _HOMES = {
     "norm": "_norms",
     "normalize": "_norms",
     "squared_norm": "_norms",
+    "testing": "testing",
     "to_device": "_placement",
 }
 
 if _typing.TYPE_CHECKING:
     from jaxdiff import masked as masked
+    from jaxdiff import testing as testing
     from jaxdiff._jaxpr import Finding as Finding
     from jaxdiff._jaxpr import Report as Report
     from jaxdiff._norms import angle_between as angle_between
