@@ -102,3 +102,8 @@ def held_weakly(cls: type[T]) -> type[T]:
     """Lets JAX's caches forget a primitive's parameter of this class, as they forget a jaxpr."""
     _util.weakref_cache_key_types.add(cls)
     return cls
+
+
+def is_staging() -> bool:
+    """Whether operations are being recorded in a jaxpr, as under `jit`, rather than run."""
+    return core.unsafe_am_i_under_a_jit_DO_NOT_USE()

@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 import jax
 from jax.extend.core import valid_jaxtype
 
+from jaxdiff._compat import is_staging
 from jaxdiff._rule.primitives import call
 from jaxdiff._rule.traced import Rule, TraceCache
 
@@ -22,14 +23,14 @@ class custom_vjp(Generic[T]):
     any other raises `TypeError` there. Higher derivatives differentiate `fwd` and `bwd`: let
     `fwd` call the decorated function and they use the rule too.
 
-    As under `jax.jit`, the three functions are traced once for each set of argument shapes, so
-    they must be pure. They may not close over a traced value: pass it as an argument, and return
-    `None` as its cotangent if it needs none.
+    The three functions are always traced, and must be pure: eager calls trace and compile once
+    for each set of argument shapes, as if the function had a `jax.jit`. They may not close over a
+    traced value: pass it as an argument, and return `None` as its cotangent if it needs none.
 
     Args:
         fun: The function. Its arguments and results are pytrees of arrays.
         nondiff_argnums: Positions of arguments that are not arrays, such as functions or options.
-            `bwd` receives them first. Unhashable ones cost a new trace on every call.
+            `bwd` receives them first. Mutable ones cost a new trace on every call.
         nondiff_argnames: The same, by name.
 
     Example:
@@ -58,10 +59,12 @@ class custom_vjp(Generic[T]):
             )
         functools.update_wrapper(self, fun, updated=())
         self._name = getattr(fun, "__name__", type(fun).__name__)
-        self._reverse_only = jax.custom_vjp(fun, nondiff_argnums, nondiff_argnames)
-        self._cache: TraceCache[tuple[Rule, Any]] | None = None
+        checked = jax.custom_vjp(fun, nondiff_argnums, nondiff_argnames)
+        self._cache: TraceCache[tuple[Rule, Any]] = TraceCache()
         self.fun = fun
-        self.nondiff_argnums = tuple(self._reverse_only.nondiff_argnums)
+        self.nondiff_argnums = tuple(checked.nondiff_argnums)
+        self.fwd: Callable[..., Any] | None = None
+        self.bwd: Callable[..., Any] | None = None
 
     def defvjp(
         self,
@@ -80,20 +83,21 @@ class custom_vjp(Generic[T]):
                 that `bwd` receives are always arrays.
             optimize_remat: As in JAX.
         """
-        self._reverse_only.defvjp(fwd, bwd, symbolic_zeros, optimize_remat)
+        self.fwd, self.bwd, self._options = fwd, bwd, (symbolic_zeros, optimize_remat)
         self._cache = TraceCache()
 
     def __call__(self, *args: Any, **kwargs: Any) -> T:
-        if self._cache is None:
+        if self.fwd is None or self.bwd is None:
             raise AttributeError(
                 f"`{self._name}` has no derivative rule yet. Call {self._name}.defvjp(fwd, bwd)."
             )
         static, dynamic = self._split(self._positional(args, kwargs))
         leaves, tree = jax.tree.flatten(dynamic)
         self._check_leaves(leaves, dynamic)
-        rule, out_tree = self._cache.get(
-            (_static_key(static), tree), leaves, lambda: self._trace(static, tree, leaves)
-        )
+        trace = functools.partial(self._trace, static, tree, leaves)
+        # The cache spares eager calls a compilation. A new `jit` must see today's closures.
+        key = _static_key(tuple(static.values())), tree
+        rule, out_tree = trace() if is_staging() else self._cache.get(key, leaves, trace)
         return jax.tree.unflatten(out_tree, call(rule, *leaves))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "custom_vjp[T]":
@@ -161,14 +165,20 @@ class custom_vjp(Generic[T]):
                 )
             return outs
 
-        plain, with_vjp = (functools.partial(flat, f) for f in (self.fun, self._reverse_only))
+        reverse_only: Any = jax.custom_vjp(self.fun, self.nondiff_argnums)
+        reverse_only.defvjp(self.fwd, self.bwd, *self._options)
+        plain, with_vjp = (functools.partial(flat, f) for f in (self.fun, reverse_only))
         return Rule(self._name, plain, with_vjp, leaves), result_types[0][0]
 
 
 def _static_key(value: Any) -> tuple[type, Any]:
     """Tells apart values that compare equal but trace differently: 1, 1.0 and True; ±0.0."""
-    if isinstance(value, dict):
-        return type(value), tuple((k, _static_key(v)) for k, v in value.items())
-    if isinstance(value, tuple | list):
+    if isinstance(value, tuple):
         return type(value), tuple(map(_static_key, value))
+    if (
+        type(value).__hash__ is object.__hash__
+        and hasattr(value, "__dict__")
+        and not callable(value)
+    ):
+        return type(value), vars(value)  # It can change, so make the key unhashable.
     return type(value), repr(value) if isinstance(value, float | complex) else value

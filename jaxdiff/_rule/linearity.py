@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from jax.extend.core import Literal, jaxprs_in_params
 
+from jaxdiff._compat import open_jaxpr
 from jaxdiff._rule.traced import Derivative, is_inexact
 
 
@@ -23,15 +24,20 @@ class _Term(enum.IntEnum):
     OTHER = 2
 
 
-# Every float operand of these is a term of the result.
+# These map zeros to zeros, and each float operand is a term of the result.
 _SUMS = {
-    *("add", "add_any", "sub", "neg", "complex", "real", "imag", "conj", "reduce_sum"),
+    *("add", "add_any", "sub", "neg", "complex", "real", "imag", "conj", "reduce_sum", "cumsum"),
     *("concatenate", "stack", "pad", "select_n", "dynamic_update_slice"),
-    *("scatter", "scatter-add", "scatter-sub"),
+    *("scatter", "scatter-add", "scatter-sub", "gather", "slice", "dynamic_slice", "split", "rev"),
     *("broadcast_in_dim", "convert_element_type", "copy", "reshape", "squeeze", "transpose"),
-    *("slice", "dynamic_slice", "pvary", "reshard", "sharding_constraint", "stop_gradient"),
+    *("pvary", "reshard", "sharding_constraint", "stop_gradient"),
 }
-_PRODUCTS = {"mul", "dot_general"}
+# These vanish with any one operand.
+_PRODUCTS = {"mul", "dot_general", "conv_general_dilated", "ragged_dot_general"}
+# These vanish with their first operand.
+_QUOTIENTS = {"div", "scatter-mul", "select_and_scatter_add", "select_and_gather_add"}
+# These are linear in their right-hand side, and JAX refuses to transpose them in anything else.
+_SOLVES = {"custom_linear_solve", "triangular_solve", "tridiagonal_solve", "linear_call"}
 # The last operands of these are the inputs of their jaxprs, in order.
 _CALLS = {
     *("jit", "closed_call", "remat2", "cond", "scan", "shard_map"),
@@ -54,26 +60,21 @@ def _constant(value: Any) -> _Term:
 
 
 def _classify(closed: Any, inputs: Sequence[_Term]) -> list[_Term]:
-    jaxpr = getattr(closed, "jaxpr", closed)
+    jaxpr, consts = open_jaxpr(closed)
     terms = dict(zip(jaxpr.invars, inputs, strict=True))
-    terms.update(zip(jaxpr.constvars, map(_constant, getattr(closed, "consts", ())), strict=False))
+    terms.update(zip(jaxpr.constvars, map(_constant, consts), strict=False))
 
     def read(atom: Any) -> _Term:
         return _constant(atom.val) if isinstance(atom, Literal) else terms.get(atom, _Term.OTHER)
 
     for eqn in jaxpr.eqns:
-        name = eqn.primitive.name
-        if name in _CALLS:
-            results = _classify_call(eqn, list(map(read, eqn.invars)))
+        operands = list(map(read, eqn.invars))
+        if eqn.primitive.name in _CALLS:
+            results = _classify_call(eqn, operands)
+        elif eqn.primitive.name == "optimization_barrier":
+            results = operands
         else:
-            floats = [atom for atom in eqn.invars if is_inexact(atom.aval)]
-            operands = list(map(read, floats or eqn.invars))
-            if name in _SUMS:
-                term = max(operands, default=_Term.OTHER)
-            elif name in _PRODUCTS:
-                term = min(operands, default=_Term.OTHER)
-            else:  # Linear in the cotangent, or else JAX refuses to transpose it.
-                term = _Term.LINEAR if _Term.LINEAR in operands else _Term.OTHER
+            term = _classify_result(eqn, operands)
             results = [
                 term if term == _Term.ZERO or is_inexact(var.aval) else _Term.OTHER
                 for var in eqn.outvars
@@ -82,12 +83,39 @@ def _classify(closed: Any, inputs: Sequence[_Term]) -> list[_Term]:
     return list(map(read, jaxpr.outvars))
 
 
+def _classify_result(eqn: Any, operands: list[_Term]) -> _Term:
+    name = eqn.primitive.name
+    floats = [t for t, x in zip(operands, eqn.invars, strict=True) if is_inexact(x.aval)]
+    terms = floats or operands or [_Term.OTHER]
+    if name == "gather" and np.nan_to_num(eqn.params["fill_value"] or 0):
+        return _Term.OTHER
+    if name in _SUMS:
+        return max(terms)
+    if name in _PRODUCTS:
+        return min(terms)
+    if name in _QUOTIENTS:
+        return terms[0]
+    if name in _SOLVES:
+        return _Term.LINEAR if _Term.LINEAR in terms else _Term.OTHER
+    # A function of the cotangent alone is linear, or else JAX refuses to transpose it.
+    return _Term.LINEAR if max(terms) == _Term.LINEAR else _Term.OTHER
+
+
 def _classify_call(eqn: Any, operands: list[_Term]) -> list[_Term]:
     if eqn.primitive.name == "cond":
-        bodies, operands = eqn.params["branches"], operands[1:]
-    else:
-        bodies = [eqn.params.get("jaxpr") or next(iter(jaxprs_in_params(eqn.params)))]
-    if eqn.primitive.name == "scan":  # A carry that starts at zero does not stay there.
-        floor = _Term.LINEAR if _Term.LINEAR in operands else _Term.OTHER
-        operands = [max(term, floor) for term in operands]
-    return [max(terms) for terms in zip(*[_classify(b, operands) for b in bodies], strict=True)]
+        branches = [_classify(branch, operands[1:]) for branch in eqn.params["branches"]]
+        return [max(terms) for terms in zip(*branches, strict=True)]
+    body = eqn.params.get("jaxpr") or next(iter(jaxprs_in_params(eqn.params)))
+    results = _classify(body, operands)
+    if eqn.primitive.name == "scan":
+        # Carries keep their rank. They are the first results, and the last operands that do.
+        carries = sum(
+            x.aval.ndim == y.ndim for x, y in zip(eqn.outvars, body.out_avals, strict=True)
+        )
+        end = sum(x.aval.ndim == y.ndim for x, y in zip(eqn.invars, body.in_avals, strict=True))
+        carry = slice(end - carries, end)
+        while (joined := list(map(max, operands[carry], results))) != operands[carry]:
+            operands[carry] = joined
+            results = _classify(body, operands)
+        results[:carries] = joined
+    return results

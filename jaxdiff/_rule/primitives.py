@@ -94,8 +94,8 @@ def _push_forward(*operands: Any, backward: ClosedJaxpr, derivative: Derivative)
     refusal = (
         f"Forward mode (jvp, jacfwd) through `{derivative.name}` is the transpose of its backward "
         "rule, which must therefore be linear in the cotangent, but {}. Use reverse mode (grad, "
-        "vjp, jacrev), or make every term a product of the cotangent and the residuals. A linear "
-        "solve by `while_loop` can be wrapped in `lax.custom_linear_solve`."
+        "vjp, jacrev), or make every term a product of the cotangent and the residuals. Wrap an "
+        "iterative solver, also one from `jax.scipy.sparse.linalg`, in `lax.custom_linear_solve`."
     )
     if not maps_zero_to_zero(derivative):
         raise TypeError(refusal.format("it has a term that does not vanish with the cotangent"))
@@ -105,9 +105,8 @@ def _push_forward(*operands: Any, backward: ClosedJaxpr, derivative: Derivative)
             lambda *cotangents: jaxpr_as_fun(backward)(*residuals, *cotangents), *examples
         )
         return list(transposed(list(tangents)))
-    except (AssertionError, RuntimeError, TypeError, ValueError) as error:
-        detail = f" ({str(error).splitlines()[0]})" if str(error) else ""
-        raise TypeError(refusal.format(f"JAX cannot transpose it{detail}")) from error
+    except Exception as error:  # Each primitive fails in its own way, many with a bare assertion.
+        raise TypeError(refusal.format("JAX cannot transpose it")) from error
 
 
 def _tangent_transpose(
@@ -150,15 +149,20 @@ def _evaluate(*args: Any, jaxpr: ClosedJaxpr, rule: Rule) -> list[jax.Array]:
 call_p.def_impl(lambda *args, jaxpr, rule: rule.compiled(*args))
 call_p.def_effectful_abstract_eval(lambda *_, jaxpr, rule: (jaxpr.out_avals, jaxpr.effects))
 mlir.register_lowering(call_p, mlir.lower_fun(_evaluate, multiple_results=True))
+call_p.to_lojax = _evaluate  # type: ignore[method-assign]
 ad.primitive_jvps[call_p] = _call_jvp
 ad.primitive_transposes[call_p] = _call_transpose
 batching.fancy_primitive_batchers[call_p] = _call_batch
 
 tangent_p.def_impl(_push_forward)
-tangent_p.def_abstract_eval(
-    lambda *_, backward, derivative: backward.in_avals[derivative.num_residuals :]
+tangent_p.def_effectful_abstract_eval(
+    lambda *_, backward, derivative: (
+        backward.in_avals[derivative.num_residuals :],
+        backward.effects,
+    )
 )
 mlir.register_lowering(tangent_p, mlir.lower_fun(_push_forward, multiple_results=True))
+tangent_p.to_lojax = _push_forward  # type: ignore[method-assign]
 ad.primitive_jvps[tangent_p] = _tangent_jvp
 ad.primitive_transposes[tangent_p] = _tangent_transpose
 batching.fancy_primitive_batchers[tangent_p] = _tangent_batch

@@ -48,6 +48,9 @@ class TraceCache(Generic[T]):
                 del self._entries[next(iter(self._entries))]
         return value
 
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return TraceCache, ()  # A pickled owner starts afresh.
+
 
 @held_weakly
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -1,5 +1,6 @@
 import functools
 import itertools
+import types
 
 import jax
 import jax.numpy as jnp
@@ -125,6 +126,34 @@ def test_nondiff_arguments_keywords_and_defaults(mode):
         assert_allclose(mode(lambda x: f(jnp.exp, x, unhashable))(0.0), value)
 
 
+@pytest.mark.parametrize("container", [dict, types.SimpleNamespace, type("Config", (), {})])
+def test_a_static_argument_that_changes(container):
+    def read(config):
+        return config["k"] if container is dict else config.k
+
+    def holding(k):
+        config = container()
+        (config if container is dict else vars(config))["k"] = k
+        return config
+
+    f = jd.custom_vjp(lambda c, x: read(c) * x, nondiff_argnums=(0,))
+    f.defvjp(lambda c, x: (f(c, x), None), lambda c, _, g: (read(c) * g,))
+    config = holding(2.0)
+    assert f(config, 1.0) == 2
+    (config if container is dict else vars(config))["k"] = 5.0
+    assert jax.value_and_grad(f, 1)(config, 1.0) == (5, 5)
+    assert jax.value_and_grad(f, 1)(holding(2.0), 1.0) == (2, 2)
+
+
+def test_a_new_jit_sees_a_rebound_variable():
+    f = jd.custom_vjp(lambda x: k * x)
+    f.defvjp(lambda x: (f(x), None), lambda _, g: (k * g,))
+    k = 2.0
+    assert f(1.0) == 2
+    k = 5.0
+    assert jax.jit(jax.value_and_grad(f))(1.0) == (5, 5)
+
+
 def test_equal_static_arguments_of_different_type_are_traced_apart():
     f = jd.custom_vjp(lambda c, x: jnp.asarray(c), nondiff_argnums=(0,))
     f.defvjp(lambda c, x: (f(c, x), None), lambda c, _, g: (None,))
@@ -174,7 +203,7 @@ def test_a_callback_as_the_function_and_effects_in_the_rule():
         return jax.pure_callback(np.sin, x, x)
 
     def bwd(x, g):
-        jax.debug.callback(lambda g: seen.append(float(g)), g)
+        jax.debug.callback(lambda g: seen.append(float(g)), g, ordered=True)
         return (g * jnp.cos(x),)
 
     f.defvjp(lambda x: (f(x), x), bwd)
@@ -183,6 +212,14 @@ def test_a_callback_as_the_function_and_effects_in_the_rule():
     jax.effects_barrier()
     assert seen == [3]
     assert_allclose(jax.jit(jax.jacfwd(f))(x), np.cos(0.5))
+
+
+def test_primitives_that_jax_expands_before_lowering():
+    f = jd.custom_vjp(lambda x: jnp.ldexp(*jnp.frexp(x)))
+    f.defvjp(lambda x: (f(x), x), lambda x, g: (g * jnp.frexp(x)[0],))
+    assert f(6.0) == jax.jit(f)(6.0) == 6
+    for mode in MODES:
+        assert mode(f)(6.0) == jax.jit(mode(f))(6.0) == 0.75
 
 
 def test_options_of_defvjp():

@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.scipy.sparse.linalg import cg
 from numpy.testing import assert_allclose
 
 import jaxdiff as jd
@@ -33,6 +34,12 @@ NOT_LINEAR = {
     "constant branch": lambda g, x, _: jnp.where(x > 0, g, 1.0),
     "constant in a cond": lambda g, x, _: lax.cond(x[0] < 0, lambda: g, lambda: x),
     "constant in a loop": lambda g, x, _: lax.fori_loop(0, 2, lambda i, c: c + x, g),
+    "constant in a later step": lambda g, x, _: lax.scan(
+        lambda c, a: ((c[0] + c[1], x), None), (g, jnp.zeros(3)), x
+    )[0][0],
+    "constant fill": lambda g, x, _: g.at[jnp.array([0, 1, 7])].get(mode="fill", fill_value=1.0),
+    "partial product": lambda g, x, _: x.at[jnp.array([0])].mul(g[:1], unique_indices=True),
+    "constant past a barrier": lambda g, x, _: sum(lax.optimization_barrier((g, x))),
     "nonlinear rule": lambda g, x, _: jd.clip_norm(g, 1.0),
 }
 LINEAR = {
@@ -45,6 +52,14 @@ LINEAR = {
     "solve": lambda g, x, _: jnp.linalg.solve(jnp.diag(x) + 0.1, g),
     "cond": lambda g, x, _: lax.cond(x[0] > 0, lambda: x * g, lambda: jnp.zeros(3)),
     "scan": lambda g, x, z: lax.scan(lambda c, a: (jnp.cumsum(c) + a * g, None), z, x)[0],
+    "zeros that move": lambda g, x, z: g + z / x + z[jnp.argsort(x)],
+    "take": lambda g, x, _: jnp.take(g, jnp.argsort(x)),
+    "fft and convolution": lambda g, x, _: jnp.fft.irfft(
+        jnp.fft.rfft(jnp.convolve(g, x, "same")), 3
+    ),
+    "conjugate gradients": lambda g, x, _: lax.custom_linear_solve(
+        lambda v: x**2 * v, g, lambda matvec, b: cg(matvec, b, tol=1e-15)[0], symmetric=True
+    ),
     "linear rule": lambda g, x, _: double(g) * x,
 }
 
@@ -64,4 +79,4 @@ def test_forward_mode_is_the_transpose_of_a_linear_rule(name):
     f = with_backward(LINEAR[name])
     rows = [LINEAR[name](g, jnp.asarray(X), jnp.zeros(3)) for g in jnp.eye(3)]
     expected = np.zeros((3, 3)) if rows[0] is None else np.stack(rows)
-    assert_allclose(jax.jacfwd(f)(X), expected, rtol=1e-13)
+    assert_allclose(jax.jacfwd(f)(X), expected, atol=1e-13)

@@ -1,6 +1,7 @@
 import copy
 import gc
 import logging
+import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -77,6 +78,25 @@ def test_settings_are_part_of_the_cache_key():
     assert f(x).dtype == np.float64
     with jax.enable_x64(False):
         assert f(x).dtype == np.float32
+
+
+def sine(x):
+    return jnp.sin(x)
+
+
+def sine_forward(x):
+    return sine(x), x
+
+
+def sine_backward(x, g):
+    return (g * jnp.cos(x),)
+
+
+def test_pickling():
+    f = jd.custom_vjp(sine)
+    f.defvjp(sine_forward, sine_backward)
+    f(1.0)
+    assert_allclose(jax.jacfwd(pickle.loads(pickle.dumps(f)))(1.0), np.cos(1))
 
 
 def test_threads_and_copies():
