@@ -13,6 +13,13 @@ Axis = int | Sequence[int] | None
 
 def as_array(op: str, name: str, x: Any) -> jax.Array:
     """Returns `x` as a JAX array. Like `jax.numpy`, takes arrays and scalars but no lists."""
+    if getattr(x, "dtype", None) is jax.dtypes.float0:
+        raise TypeError(
+            f"{op}: `{name}` has dtype float0, the empty gradient of an integer. Leave that leaf "
+            "out, or replace it with None."
+        )
+    if isinstance(x, jax.Array) and isinstance(x.dtype, np.dtype):
+        return x
     numeric = isinstance(x, np.ndarray | np.generic) and x.dtype.kind not in "OSUMm"
     if isinstance(x, np.ma.MaskedArray):
         raise TypeError(
@@ -23,10 +30,12 @@ def as_array(op: str, name: str, x: Any) -> jax.Array:
         x, "__jax_array__"
     ):
         got = f"an array of dtype {x.dtype}" if isinstance(x, np.ndarray) else type(x).__name__
-        raise TypeError(
-            f"{op}: `{name}` must be a numeric array or scalar, got {got}. "
+        fix = (
             f"Convert it with jnp.asarray({name})."
+            if isinstance(x, list | tuple) or hasattr(x, "__array__")
+            else "If it is a leaf of a model, filter out the leaves that are not arrays first."
         )
+        raise TypeError(f"{op}: `{name}` must be a numeric array or scalar, got {got}. {fix}")
     x = jnp.asarray(x)
     if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
         raise TypeError(f"{op}: `{name}` must be a numeric array, got a PRNG key. Leave it out.")
@@ -72,9 +81,8 @@ def single_axis(op: str, axis: Any, shape: tuple[int, ...]) -> int:
             raise TypeError
         index = operator.index(axis)
     except TypeError:
-        raise TypeError(
-            f"{op}: expected an integer axis, got {axis!r}. Under jit, make it a static argument."
-        ) from None
+        fix = "Make it static under jit." if isinstance(axis, jax.Array) else "Name one by number."
+        raise TypeError(f"{op}: expected an integer axis, got {axis!r}. {fix}") from None
     if not -len(shape) <= index < len(shape):
         fix = f"Use {-len(shape)} to {len(shape) - 1}." if shape else "A scalar has no axes."
         raise ValueError(f"{op}: axis {index} is out of range for shape {shape}. {fix}")
@@ -103,7 +111,7 @@ def as_mask(op: str, name: str, mask: Any) -> jax.Array:
             f"{op}: `{name}` has dtype {mask.dtype}, but must be boolean or integer: floats could "
             f"mean weights or additive logits. Say which entries count, as in `{name} > 0`."
         )
-    return mask.astype(bool)
+    return mask if mask.dtype == bool else mask.astype(bool)
 
 
 def aligned_mask(op: str, name: str, mask: Any, shape: tuple[int, ...], axis: Axis) -> jax.Array:

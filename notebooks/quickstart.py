@@ -157,9 +157,9 @@ def total_field(x):
 x = jnp.ones(512)
 compiled = jax.jit(total_field)
 compiled(x)
-coupling = 2 * coupling
+coupling *= 2
 
-print("\n3. A stray NumPy array, doubled after the first call")
+print("\n3. A stray NumPy array, doubled in place after the first call")
 print(f"plain JAX: {compiled(x):.0f}\nNumPy:     {(np.ones(512) @ coupling).sum():.0f}")
 try:
     jd.jit(total_field)(x)

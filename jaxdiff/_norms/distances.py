@@ -8,9 +8,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
+from jaxdiff import _entrywise as ew
 from jaxdiff import _inputs
-from jaxdiff._norms import entrywise as ew
 from jaxdiff._norms.norms import norm, normalize
+from jaxdiff._sharding import spec_of, with_result_spec
 
 _BLOCK = 2**20  # The most coordinate differences that `cdist` holds at once, if one row has fewer.
 
@@ -48,16 +49,26 @@ def cdist(x: ArrayLike, y: ArrayLike) -> jax.Array:
 @jax.jit
 def _cdist(x: jax.Array, y: jax.Array) -> jax.Array:
     x, y, dtype = _promoted(x, y)
+    x, y = ew.rounded(x), ew.rounded(y)
+    batch = [a or b for a, b in zip(spec_of(x)[:-2], spec_of(y)[:-2], strict=True)]
+    spec = *batch, spec_of(x)[-2], spec_of(y)[-2]
+    return with_result_spec(functools.partial(_distances, dtype=dtype), spec, x, y)
+
+
+def _distances(x: jax.Array, y: jax.Array, dtype: jnp.dtype) -> jax.Array:
     batch = math.prod(jnp.broadcast_shapes(x.shape[:-2], y.shape[:-2]))
-    rows = max(1, _BLOCK // max(1, batch * y.shape[-2] * y.shape[-1]))
-    if x.shape[-2] <= rows:
+    row = batch * y.shape[-2] * y.shape[-1]
+    rows = 1 if jax.export.is_symbolic_dim(row * x.shape[-2]) else max(1, _BLOCK // max(1, row))
+    if not jax.export.is_symbolic_dim(x.shape[-2]) and x.shape[-2] <= rows:
         return norm(x[..., :, None, :] - y[..., None, :, :], axis=-1).astype(dtype)
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def from_point(point: jax.Array) -> jax.Array:
         return norm(point[..., None, :] - y, axis=-1).astype(dtype)
 
-    return jnp.moveaxis(lax.map(from_point, jnp.moveaxis(x, -2, 0), batch_size=rows), 0, -2)
+    return jnp.moveaxis(
+        lax.map(from_point, jnp.moveaxis(x, -2, 0), batch_size=rows if rows > 1 else None), 0, -2
+    )
 
 
 def cosine_similarity(x: ArrayLike, y: ArrayLike, *, axis: int = -1) -> jax.Array:
@@ -110,7 +121,7 @@ def _angle_between(x: jax.Array, y: jax.Array, axis: int) -> jax.Array:
 
     # For any numbers a and b, w = a y - b x has the same part across x as a y has. With a and b
     # the entries at x's largest one, w holds little else, and can be computed without cancellation.
-    x0, y0 = lax.optimization_barrier(lax.stop_gradient((x, y)))
+    x0, y0 = lax.stop_gradient((x, y))
     pivot = jnp.argmax(jnp.abs(x0), axis, keepdims=True)
     is_pivot = lax.broadcasted_iota(pivot.dtype, x.shape, x.ndim + axis) == pivot
     a, b = (jnp.where(is_pivot, v, 0).sum(axis, keepdims=True) for v in (x0, y0))
@@ -145,5 +156,6 @@ def _pair(op: str, x: ArrayLike, y: ArrayLike, axis: int) -> tuple[jax.Array, ja
 def _promoted(x: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array, jnp.dtype]:
     """Both arrays at one rank and working dtype, and the real dtype of a result."""
     dtype, rank = _inputs.common_dtype(x, y), max(x.ndim, y.ndim)
-    x, y = (lax.broadcast_to_rank(a.astype(_inputs.working_dtype(dtype)), rank) for a in (x, y))
+    x, y = (ew.settled(a.astype(_inputs.working_dtype(dtype))) for a in (x, y))
+    x, y = lax.broadcast_to_rank(x, rank), lax.broadcast_to_rank(y, rank)
     return x, y, jnp.finfo(dtype).dtype

@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jaxdiff import _entrywise as ew
 from jaxdiff import _inputs
-from jaxdiff._norms import entrywise as ew
 from jaxdiff._rule import custom_vjp
 
 
@@ -58,7 +58,11 @@ def _quotient_forward(x: jax.Array, y: jax.Array) -> tuple[jax.Array, tuple[jax.
 def _quotient_backward(saved: tuple[jax.Array, jax.Array], g: jax.Array) -> tuple[jax.Array, ...]:
     # ∂x = g / y and ∂y = -g (x / y) / y.
     quotient, y = saved
-    return _quotient(g, y), _quotient(-g * quotient, y)
+    # If x / y and 1 / y lie on either side of 1, their product is in range. If not, g passes
+    # through each on its way to the result.
+    opposed = (ew.largest_part(quotient) > 1) == (ew.largest_part(y) > 1)
+    slope = _quotient(quotient, jnp.where(opposed, y, 1))
+    return _quotient(g, y), _quotient(-g * slope, jnp.where(opposed, 1, y))
 
 
 _quotient.defvjp(_quotient_forward, _quotient_backward)

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxdiff._norms import entrywise as ew
-from jaxdiff._norms.reduce import Axes, everywhere, maximum, peak, total
+from jaxdiff import _entrywise as ew
+from jaxdiff._branch import quick_or_careful
+from jaxdiff._norms.reduce import Axes, maximum, peak, total
 
 Vector = Sequence[jax.Array]  # Arrays of one precision, each real or complex.
 
@@ -19,12 +20,9 @@ class Measure(NamedTuple):
 
     With u = x / 2^exponent, which is exact:
 
-    | ord   | top                         | weight               |
-    |-------|-----------------------------|----------------------|
-    | 1     | unused                      | unused               |
-    | 2     | Σ abs(u)²                   | unused               |
-    | inf   | max abs(u); if complex, its square | the number of ties |
-    | other | max abs(u)                  | Σ (abs(u) / top)^ord |
+    - ord 2: `top` is Σ |u|².
+    - ord inf: `top` is max |u|, squared if complex, and `weight` is the number of ties.
+    - Others above 1: `top` is max |u|, and `weight` is Σ (|u| / top)^ord.
     """
 
     exponent: jax.Array
@@ -61,18 +59,16 @@ def measure(xs: Vector, p: float, axes: Axes) -> Measure:
         exponent = ew.exponent_of(top) >> int(squares)
         return exponent, ew.times(top, *[ew.power_of_two(-exponent)] * (1 + squares)), *rest
 
-    def scaled_if_needed() -> tuple[jax.Array, ...]:
+    def unscaled() -> tuple[jax.Array, tuple[jax.Array, ...]]:
         results = reduced(xs)
         # Above this bound, what 2^39 underflowing squares lose is below one ulp of float32.
         bound = math.sqrt(jnp.finfo(results[0].dtype).tiny)
-        in_range = everywhere((results[0] > bound) & (results[0] < 1 / bound))
-        return lax.cond(in_range, lambda: scaled_afterwards(*results), scaled_first)
+        return (results[0] > bound) & (results[0] < 1 / bound), scaled_afterwards(*results)
 
     if p == math.inf and not squares:
         exponent, top, *rest = scaled_afterwards(*reduced(xs))
     else:
-        # Scaling first costs a pass over memory. On a GPU a branch costs more: a wait for the host.
-        exponent, top, *rest = lax.platform_dependent(cpu=scaled_if_needed, default=scaled_first)
+        exponent, top, *rest = quick_or_careful(unscaled, scaled_first)
     weight = rest[0] if rest else top
     return Measure(exponent, jnp.sqrt(top) if squares else top, top, weight)
 
@@ -102,7 +98,6 @@ def gradient(xs: Vector, m: Measure, p: float) -> list[jax.Array]:
 def shares(xs: Vector, m: Measure) -> list[jax.Array]:
     """Each entry's share of the largest magnitude: 1 / ties at a maximum, and 0 elsewhere."""
     squares, share = _any_complex(xs), ew.reciprocal_or_zero(m.weight)
-    xs = _opaque(xs) if squares else xs
     # The product keeps a NaN share NaN.
     return [
         jnp.where(_height(ew.times(x, m.scale), squares) == m.top, share, 0 * share) for x in xs
@@ -118,13 +113,7 @@ def _height(x: jax.Array, squares: bool) -> jax.Array:
     return ew.reproducible_squared(x) if squares else jnp.abs(x)
 
 
-def _opaque(xs: Vector) -> Vector:
-    """If x is a constant, XLA turns (x s)² into x² s², which undoes the scaling."""
-    return [lax.optimization_barrier(x) for x in xs]
-
-
 def _scaled(xs: Vector, axes: Axes) -> tuple[jax.Array, list[jax.Array]]:
-    xs = _opaque(xs)
     exponent = ew.exponent_of(maximum(map(ew.largest_part, xs), axes))
     return exponent, [ew.times(x, ew.power_of_two(-exponent)) for x in xs]
 

@@ -11,10 +11,12 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxdiff import _inputs
+from jaxdiff._entrywise import settled
 from jaxdiff._inputs import Axis
 from jaxdiff._norms import rules
 from jaxdiff._norms.measure import measure
 from jaxdiff._norms.reduce import Axes
+from jaxdiff._sharding import vary_alike
 
 
 def norm(
@@ -30,7 +32,7 @@ def norm(
         ord: A number of at least 1, or `jnp.inf`. Several axes count as one vector, never as a
             matrix.
         axis: The axis or axes of the vector. `None` takes all.
-        keepdims: Whether to keep those axes, with length 1.
+        keepdims: Whether to keep those axes, with length 1. A pytree always gives a scalar.
         where: True where an entry counts, shaped as a mask of `jaxdiff.masked`. For a pytree, a
             pytree of masks.
 
@@ -127,6 +129,7 @@ class _Vector:
     leaves: list[jax.Array]
     masks: list[jax.Array] | None
     axes: Axes = dataclasses.field(metadata={"static": True})
+    is_array: bool = dataclasses.field(metadata={"static": True})
 
     @property
     def real_dtype(self) -> np.dtype:
@@ -137,7 +140,7 @@ class _Vector:
         real = _inputs.working_dtype(self.real_dtype)
         complex_ = np.promote_types(real, np.complex64)
         xs = [x.astype(complex_ if jnp.iscomplexobj(x) else real) for x in self.leaves]
-        return self._masked(xs) or [jnp.zeros(0, real)]
+        return vary_alike(*map(settled, self._masked(xs))) or [jnp.zeros(0, real)]
 
     def like_leaves(self, ys: list[jax.Array]) -> list[jax.Array]:
         pairs = zip(self.leaves, self._masked(ys), strict=False)
@@ -146,7 +149,7 @@ class _Vector:
     def like_norm(self, result: jax.Array, keepdims: bool) -> jax.Array:
         if self.axes is not None and not keepdims:
             result = result.squeeze(self.axes)
-        elif self.axes is None and keepdims and len(self.leaves) == 1:
+        elif self.axes is None and keepdims and self.is_array:
             result = result.reshape((1,) * self.leaves[0].ndim)
         return result.astype(self.real_dtype)
 
@@ -178,13 +181,14 @@ def _normalize(v: _Vector, p: float) -> list[jax.Array]:
 
 @functools.partial(jax.jit, static_argnums=2)
 def _clip_norm(v: _Vector, ceiling: jax.Array, p: float) -> list[jax.Array]:
-    xs = v.entries()
+    ceiling, *xs = vary_alike(ceiling, *v.entries())
     m = measure(xs, p, v.axes)
     ceiling = ceiling.astype(m.size.dtype)
     length = rules.scaled_norm(p, v.axes, xs, m, jnp.zeros_like(m.exponent))
     keep = (length <= ceiling) & (ceiling > 0)
-    radius = jnp.where(keep, 0, ceiling * jnp.where(ceiling < 0, jnp.nan, 1.0))
-    ys = rules.rescaled(p, v.axes, xs, m, radius)
+    nan_if_negative = jnp.sqrt(jnp.minimum(jax.lax.stop_gradient(ceiling), 0))
+    radius = jnp.where(keep, 0, ceiling + nan_if_negative)
+    ys = rules.rescaled(p, v.axes, [jnp.where(keep, 0, x) for x in xs], m, radius)
     return v.like_leaves([jnp.where(keep, x, y) for x, y in zip(xs, ys, strict=True)])
 
 
@@ -205,7 +209,7 @@ def _vector(op: str, x: Any, axis: Axis, where: Any) -> _Vector:
         )
     axes = None if axis is None else _inputs.reduction_axes(op, axis, leaves[0].shape)
     if where is None:
-        return _Vector(leaves, None, axes)
+        return _Vector(leaves, None, axes, single)
     if tree == jax.tree.structure(where):
         masks = jax.tree.leaves(where)
     elif single or getattr(where, "shape", None) == () or isinstance(where, bool):
@@ -219,7 +223,7 @@ def _vector(op: str, x: Any, axis: Axis, where: Any) -> _Vector:
         _inputs.aligned_mask(op, f"where{name}", mask, leaf.shape, axis)
         for name, mask, leaf in zip(names, masks, leaves, strict=True)
     ]
-    return _Vector(leaves, aligned, axes)
+    return _Vector(leaves, aligned, axes, single)
 
 
 def _order(op: str, ord: Any) -> float:

@@ -43,6 +43,8 @@ def _folded(x: jax.Array, axes: Axes) -> list[tuple[jax.Array, jax.Array]]:
     """
     kept = 0 if axes is None else x.ndim - len(axes)
     length = math.prod(x.shape[kept:])
+    if jax.export.is_symbolic_dim(x.size):
+        return [(x, jnp.ones_like(x))]
     lanes = min(_LANES, length // (8 * _FOLD) * 8)
     trailing = axes is None or axes == tuple(range(kept, x.ndim))
     mesh = jax.typeof(x).sharding.mesh
@@ -64,16 +66,3 @@ def _folded(x: jax.Array, axes: Axes) -> list[tuple[jax.Array, jax.Array]]:
 def _merge(a: Sequence[jax.Array], b: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
     top = jnp.maximum(a[0], b[0])
     return top, jnp.where(a[0] == top, a[1], 0) + jnp.where(b[0] == top, b[1], 0)
-
-
-@jax.custom_batching.custom_vmap
-def everywhere(condition: jax.Array) -> jax.Array:
-    """`all`, across mapped axes too: a `cond` on it stays a branch under `vmap`."""
-    return condition.all()
-
-
-@everywhere.def_vmap
-def _everywhere_mapped(
-    size: int, mapped: list[bool], condition: jax.Array
-) -> tuple[jax.Array, bool]:
-    return everywhere(condition), False

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxdiff._norms import entrywise as ew
+from jaxdiff import _entrywise as ew
 from jaxdiff._norms.measure import Measure, Vector, gradient, shares
 from jaxdiff._norms.reduce import Axes, total
 from jaxdiff._rule import custom_vjp
@@ -50,14 +50,23 @@ def sum_of_squares(p: float, axes: Axes, xs: Vector, m: Measure) -> jax.Array:
 def _sum_of_squares_backward(
     p: float, axes: Axes, g: jax.Array, xs: Vector, m: Measure
 ) -> tuple[Any, ...]:
-    return [ew.times(x.conj(), 2 * g) for x in xs], None
+    return [ew.times(x.conj(), g, jnp.full((), 2, g.dtype)) for x in xs], None
 
 
 @_op
 def rescaled(p: float, axes: Axes, xs: Vector, m: Measure, radius: jax.Array) -> list[jax.Array]:
     """radius · x / ‖x‖, and 0 at the zero vector."""
-    factors = _ratio(radius, m.size, m)
-    return [ew.times(x, *factors) for x in xs]
+    first, second = _ratio(radius, m.size, m)
+    if p < math.inf:
+        return [ew.times(x, first, second) for x in xs]
+    # The largest entry must come out as `radius` exactly: round the factor up, and cut the excess.
+    largest = ew.times(m.size, ew.power_of_two(m.exponent) * first)
+    for _ in range(2):
+        second = jnp.where(
+            (largest * second < radius) & (m.size > 0), jnp.nextafter(second, jnp.inf), second
+        )
+    bound = radius + 0 * m.size  # NaN with the size, which XLA's minimum might otherwise drop.
+    return [ew.clipped(ew.times(x, first, second), bound) for x in xs]
 
 
 def _rescaled_backward(
@@ -69,7 +78,7 @@ def _rescaled_backward(
     # the last pass out of the sum's kernel, where it runs slower.
     size = scaled_norm(p, axes, xs, m, m.exponent)
     c = total(map(ew.real_product, [ew.times(x, -m.scale) for x in xs], gs), axes)
-    c = jnp.where(size == 0, 0, -c * ew.reciprocal_or_zero(size))
+    c = jnp.where(size == 0, 0, -c / jnp.where(size == 0, 1, size))
     first, second = _ratio(radius, size, m)
     pairs = zip(gs, _direction(p, axes, xs, m), strict=True)
     return [ew.times(g - ew.times(d, c), -second, -first) for g, d in pairs], None, c

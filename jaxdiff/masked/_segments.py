@@ -10,9 +10,9 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxdiff._inputs import aligned_mask, as_array, inexact_dtype, working_dtype
+from jaxdiff._sharding import spec_of, with_result_spec
 from jaxdiff.masked._arguments import as_fill, as_indices, as_size, require_real, widen
 from jaxdiff.masked._select import keep
-from jaxdiff.masked._sharding import spec_of, with_result_spec
 from jaxdiff.masked._softmax import below_peak
 
 

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdiff.masked._sharding import spec_of, split_alike
+from jaxdiff._sharding import spec_of, split_alike
 
 Axes = tuple[int, ...]
 

@@ -70,6 +70,28 @@ def test_squared_norm(dtype):
         assert_ulps(gradient, 2 * exact(x.conj()))
 
 
+@pytest.mark.parametrize("dtype", ["f4", "f8", "c8"])
+def test_max_abs_normalisation_is_exact_at_the_maximum(dtype):
+    rng = np.random.default_rng(0)
+    x = (rng.normal(size=(500, 40)) * 10 ** rng.uniform(-30, 30, (500, 1))).astype(dtype)
+    assert (np.abs(jd.normalize(x, np.inf, axis=1)).max(1) == 1).all()
+    for ceiling in (0.1, 3.0):
+        largest = np.abs(jd.clip_norm(x, ceiling, np.inf, axis=1)).max(1)
+        np.testing.assert_array_equal(largest, np.minimum(np.abs(x).max(1), ceiling))
+    if dtype != "c8":
+        peaks = jax.grad(lambda x: jd.max_abs(jd.normalize(x, np.inf, axis=1), axis=1).sum())
+        np.testing.assert_array_equal(peaks(x), 0)
+
+
+@pytest.mark.parametrize("p", [1, 2, np.inf])
+def test_the_route_for_other_devices_with_x64_off(p, monkeypatch):
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda cpu, default: default())
+    x = cases(np.dtype("c8"))[::3, :3]  # A shape that no other test has traced.
+    with jax.enable_x64(False):
+        y = jd.normalize(x, p, axis=1)
+    assert_ulps(y, [oracle.normalize(row, p) for row in exact(x)])
+
+
 def test_squares_that_underflow_alone_but_not_together():
     x = np.full(2**14, 2.0**-68, np.float32)
     assert jd.squared_norm(x) == 2.0**-122
@@ -120,6 +142,10 @@ def test_constants_that_xla_folds(entries, scale, p):
     y, gradient = jax.jit(lambda: (jd.normalize(x, p), jax.grad(jd.norm)(x, p)))()
     assert_ulps(y, oracle.normalize(exact(x), p))
     assert_ulps(gradient, oracle.norm_gradient(exact(x), p))
+    g = x[::-1] * (64 if scale < 1 else 1 / 64)
+    cotangent = jax.jit(lambda g: jax.vjp(lambda x: jd.normalize(x, p), x)[1](g)[0])(g)
+    expected, size = oracle.normalize_pullback(exact(x), p, exact(g))
+    assert_ulps(cotangent, expected, size=size)
 
 
 @pytest.mark.parametrize("p", [1, 2, 3])

@@ -76,6 +76,7 @@ def test_pytree_masks_and_empty_pytrees():
     tree = [np.array([3.0, np.nan]), 4.0]
     assert jd.norm(tree, where=[np.array([1, 0]), True]) == 5
     assert jd.squared_norm(tree, where=False) == 0
+    assert jd.norm([np.ones((2, 2))], keepdims=True).shape == ()
     assert jd.norm({}) == jd.max_abs([]) == 0
     assert jd.normalize({}) == jd.clip_norm({}, 1.0) == {}
 
@@ -98,6 +99,7 @@ def test_clip_norm_ceilings():
     jacobian = jax.jit(jax.jacrev(jd.clip_norm))
     for point, ceiling in ((x[0], 5.0), (x[0], np.inf), (x[2], 1.0)):
         assert_array_equal(jacobian(point, ceiling), np.eye(2))
+    assert_array_equal(jacobian(np.array([np.inf, 1]), np.inf), np.eye(2))
     assert_array_equal(jacobian(x[0], 0.0), 0)
     assert_array_equal(jacobian(x[2], 0.0), 0)
     assert np.isnan(jax.jit(jd.clip_norm)(x, -1.0)).all()
@@ -122,6 +124,7 @@ ONES = np.ones((2, 3))
         (lambda: jd.norm([ONES], axis=0), TypeError, "single array"),
         (lambda: jd.norm(None), TypeError, "got None"),
         (lambda: jd.norm({"name": "text"}), TypeError, r"x\['name'\]"),
+        (lambda: jd.norm([np.zeros(2, jax.dtypes.float0)]), TypeError, r"x\[0\].*float0"),
         (lambda: jd.norm(jax.random.key(0)), TypeError, "numeric"),
         (lambda: jd.norm(np.ma.masked_array(ONES)), TypeError, "masked array"),
         (lambda: jd.norm(ONES, where=ONES), TypeError, "boolean or integer"),

@@ -44,6 +44,17 @@ def test_cdist_in_blocks_in_forward_mode_and_at_second_order():
     assert_allclose(jax.jvp(jax.grad(total), (x,), (v,))[1], (ahead - behind) / 2e-5, atol=1e-6)
 
 
+@pytest.mark.parametrize("n", [5, 200])
+def test_cdist_of_points_that_were_just_scaled(n):
+    def diagonal(x):
+        return jnp.trace(jd.cdist(0.7 * x, 0.7 * x)) + jd.cdist(0.7 * x, (0.7 * x)[:1])[0, 0]
+
+    x = np.random.default_rng(0).normal(size=(n, 32)).astype("f4")
+    value, gradient = jax.jit(jax.value_and_grad(diagonal))(x)
+    assert value == 0
+    assert_array_equal(gradient, 0)
+
+
 def test_cdist_never_holds_all_the_differences():
     points = jax.ShapeDtypeStruct((4000, 64), "f4")
     step = jax.jit(jax.value_and_grad(lambda x, y: jnp.sin(jd.cdist(x, y)).sum(), (0, 1)))

@@ -34,6 +34,15 @@ def test_value_and_gradient_at_every_scale(dtype, shape):
         assert_ulps(y_bar, -x.size * top / bottom**2)
 
 
+@pytest.mark.parametrize(
+    ("g", "x", "y"), [(1e-20, 1e-35, 1e-15), (1e20, 1e30, 1e10), (1e-30, 1, 1e-25), (1e30, 1, 1e25)]
+)
+def test_an_extreme_cotangent(g, x, y):
+    g, x, y = np.float32([g, x, y])
+    slope = jax.jit(jax.grad(lambda y, x, g: g * jd.divide(x, y)))(y, x, g)
+    assert_ulps(slope, -float(g) * float(x) / float(y) ** 2)
+
+
 def test_a_zero_divisor_gives_the_fill_and_hides_the_dividend():
     x, y = np.array([np.nan, np.inf, 0, 6]), np.array([0, -0.0, 0, 2])
     assert_array_equal(jd.divide(x, y, fill=-1), [-1, -1, -1, 3])

@@ -159,3 +159,36 @@ def test_shard_map():
         assert_allclose(jax.jit(jax.grad(lambda x: mapped(x).sum()))(split), expected, atol=1e-12)
         slope = jax.jit(lambda x: jax.jvp(mapped, (x,), (x,))[1].sum())(split)
     assert_allclose(slope, np.vdot(expected, x))
+
+
+def test_shard_map_with_a_replicated_operand():
+    def local(w, z):
+        return jd.clip_norm(w, z[0]) + jd.normalize((z, w))[1] * jd.norm((z, w), 3)
+
+    w, z = X[0], np.arange(1.0, 9)
+    expected = jax.grad(lambda w: jax.vmap(local, (None, 0))(w, z.reshape(4, 2)).sum())(w)
+    mesh = jax.make_mesh((4,), ("i",), (AxisType.Auto,))
+    mapped = jax.shard_map(local, mesh=mesh, in_specs=(P(), P("i")), out_specs=P("i"))
+    for mode in MODES:
+        assert_allclose(jax.jit(mode(lambda w: mapped(w, z).sum()))(w), expected)
+
+
+def test_cdist_of_split_points():
+    x = np.random.default_rng(0).normal(size=(200, 32))
+    step = jax.value_and_grad(lambda x: jd.cdist(x, x).sum())
+    expected = step(x)
+    with jax.set_mesh(jax.make_mesh((4,), ("i",), (AxisType.Explicit,))):
+        value, gradient = jax.jit(step)(jax.device_put(x, P("i")))
+    assert gradient.sharding.spec[0] == "i"
+    assert_allclose(value, expected[0])
+    assert_allclose(gradient, expected[1])
+
+
+def test_export_with_symbolic_shapes():
+    def f(x):
+        return jd.normalize(x, np.inf), jd.norm(x, axis=0), jd.cdist(x, x)
+
+    spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 3"), X.dtype)
+    results = jax.export.export(jax.jit(f))(spec).call(X)
+    for result, expected in zip(results, f(X), strict=True):
+        assert_allclose(result, expected)

@@ -10,6 +10,19 @@ import numpy as np
 from jax import lax
 
 
+def settled(x: jax.Array) -> jax.Array:
+    """Returns `x`, hidden from XLA's algebra, which for a constant x makes (x s)² into x² s²."""
+    return lax.optimization_barrier(x)
+
+
+def rounded(x: jax.Array) -> jax.Array:
+    """Returns `x`, through a select that no compiler can drop.
+
+    A product would otherwise enter a sum unrounded, as a fused multiply-add, and x - x not be 0.
+    """
+    return jnp.where(x == x, x, -x)
+
+
 def times(x: jax.Array, *factors: jax.Array) -> jax.Array:
     """Multiplies by real factors in turn. Casting them to complex would make inf * 0 of an inf."""
     if jnp.iscomplexobj(x):
@@ -17,6 +30,13 @@ def times(x: jax.Array, *factors: jax.Array) -> jax.Array:
     for factor in factors:
         x = x * factor
     return x
+
+
+def clipped(x: jax.Array, bound: jax.Array) -> jax.Array:
+    """Limits each real or imaginary part to ±bound."""
+    if jnp.iscomplexobj(x):
+        return lax.complex(clipped(x.real, bound), clipped(x.imag, bound))
+    return jnp.minimum(jnp.maximum(x, -bound), bound)
 
 
 def real_product(x: jax.Array, y: jax.Array) -> jax.Array:
@@ -35,7 +55,7 @@ def reproducible_squared(x: jax.Array) -> jax.Array:
     Ties are found by equality, so the compiler must find no multiply-add to fuse.
     """
     a, b = squared(x.real), squared(x.imag)
-    return jnp.maximum(a, b) + _rounded(jnp.minimum(a, b))
+    return jnp.maximum(a, b) + rounded(jnp.minimum(a, b))
 
 
 def determinant(a: jax.Array, b: jax.Array, c: jax.Array, d: jax.Array) -> jax.Array:
@@ -46,7 +66,7 @@ def determinant(a: jax.Array, b: jax.Array, c: jax.Array, d: jax.Array) -> jax.A
 
 def _exact_product(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Dekker's product: the rounded a b and its error, from half-length parts."""
-    (a1, a2), (b1, b2), product = _halves(a), _halves(b), _rounded(a * b)
+    (a1, a2), (b1, b2), product = _halves(a), _halves(b), rounded(a * b)
     return product, ((a1 * b1 - product) + a1 * b2 + a2 * b1) + a2 * b2
 
 
@@ -54,11 +74,6 @@ def _halves(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     info = jnp.finfo(x.dtype)
     head = lax.reduce_precision(x, info.nexp, (info.nmant - 1) // 2)
     return head, x - head
-
-
-def _rounded(x: jax.Array) -> jax.Array:
-    """Keeps a product out of a fused multiply-add, by a bound that no compiler can drop."""
-    return jnp.minimum(x, jnp.finfo(x.dtype).max)
 
 
 def largest_part(x: jax.Array) -> jax.Array:

@@ -1,4 +1,4 @@
-"""What selects, gathers and scatters need on a mesh with explicit axes."""
+"""What ops need on a mesh with explicit or manual axes."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -28,6 +28,19 @@ def split_alike(*arrays: jax.Array) -> Sequence[jax.Array]:
         return jax.sharding.reshard(x, NamedSharding(mesh, PartitionSpec(*own)))
 
     return [split(x) for x in arrays]
+
+
+def vary_alike(*arrays: jax.Array) -> list[jax.Array]:
+    """In `shard_map`, types each array as varying wherever one does. It compiles to nothing.
+
+    A rule's cotangents vary with all its operands, and must have the types of those operands.
+    """
+    owned = [jax.typeof(x).manual_axis_type.varying for x in arrays]
+    union = frozenset().union(*owned)
+    return [
+        x if own == union else jax.lax.pcast(x, tuple(sorted(union - own)), to="varying")
+        for x, own in zip(arrays, owned, strict=True)
+    ]
 
 
 def with_result_spec(
