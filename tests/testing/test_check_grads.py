@@ -1,0 +1,196 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jaxdiff as jd
+from jaxdiff.testing import check_grads
+
+
+def draw(shape, dtype="f8", scale=1.0):
+    real, imaginary = np.random.default_rng(0).normal(size=(2, *np.atleast_1d(shape))) * scale
+    return (real + 1j * imaginary if np.dtype(dtype).kind == "c" else real).astype(dtype)
+
+
+def with_gradient(fun, alter, custom_vjp=jd.custom_vjp):
+    """`fun`, with a rule that passes the true cotangent through `alter`."""
+    f = custom_vjp(lambda x: fun(x))
+    f.defvjp(lambda x: (f(x), x), lambda x, g: (alter(jax.vjp(fun, x)[1](g)[0]),))
+    return f
+
+
+SMOOTH = {
+    "sin": jnp.sin,
+    "cubes": lambda x: jnp.sum(x**3),
+    "norm": jnp.linalg.norm,
+    "direction": lambda x: x / jnp.linalg.norm(x),
+    "log": lambda x: jnp.log(jnp.abs(x)).sum(),
+    "softplus": jax.nn.softplus,
+    "naive log1p": lambda x: jnp.log((1 + x) ** 2),
+    "logsumexp": jax.nn.logsumexp,
+    "relu": lambda x: jax.nn.relu(x).sum(),
+    "max": jnp.max,
+    "variance": jnp.var,
+}
+
+
+@pytest.mark.parametrize("name", SMOOTH)
+@pytest.mark.parametrize("scale", [1e-6, 1, 1e6])
+def test_float32_at_any_scale(name, scale):
+    x = draw(5, "f4", scale)
+    check_grads(SMOOTH[name], (x,))
+    with pytest.raises(AssertionError, match="order 1"):
+        check_grads(with_gradient(SMOOTH[name], lambda g: 1.05 * g), (x,), order=1)
+
+
+@pytest.mark.parametrize("dtype", ["f2", jnp.bfloat16, "f4", "f8", "c8"])
+def test_each_precision(dtype):
+    x = draw(4, dtype)
+    check_grads(jnp.sin, (x,))
+    with pytest.raises(AssertionError):
+        check_grads(with_gradient(jnp.sin, lambda g: 2 * g), (x,))
+
+
+@pytest.mark.parametrize("scale", [1e-6, 1])
+def test_a_derivative_that_is_zero_up_to_rounding(scale):
+    check_grads(lambda x: jnp.sum((x / jnp.linalg.norm(x)) ** 2), (draw(20, "f4", scale),))
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("factor", [0, 2, -1])
+def test_a_tiny_wrong_gradient(dtype, factor):
+    f = with_gradient(lambda x: 1e-7 * jnp.sin(x).sum(), lambda g: factor * g)
+    with pytest.raises(AssertionError, match="order 1"):
+        check_grads(f, (draw(3, dtype),))
+
+
+def test_a_tiny_error_in_a_large_gradient():
+    with pytest.raises(AssertionError):
+        check_grads(with_gradient(jnp.sin, lambda g: g + 1e-7, jax.custom_vjp), (draw(3),))
+
+
+def test_a_zero_gradient_where_the_value_barely_moves():
+    with pytest.raises(AssertionError, match="finite differences give 1"):
+        check_grads(with_gradient(jnp.exp, lambda g: 0 * g), (np.float32(1e-6),))
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_one_wrong_entry_in_two_hundred_is_named(dtype):
+    f = with_gradient(lambda x: jnp.sum(x**2 + x), lambda g: g.at[13, 7].multiply(1.02))
+    with pytest.raises(AssertionError, match=r"args\[0\]\[13, 7\] is"):
+        check_grads(f, (draw((20, 10), dtype),))
+
+
+def test_one_wrong_entry_in_a_large_array():
+    x = draw(20_000)
+    check_grads(jnp.tanh, (x,), order=1)
+    with pytest.raises(AssertionError, match="more entries, moved together"):
+        check_grads(with_gradient(jnp.tanh, lambda g: g.at[777].multiply(1.01)), (x,), order=1)
+
+
+@pytest.mark.parametrize("dtype", ["c8", "c16"])
+@pytest.mark.parametrize("fun", [jnp.sin, lambda z: jnp.abs(z).sum()], ids=["holomorphic", "real"])
+def test_a_missing_conjugate(fun, dtype):
+    check_grads(fun, (draw(3, dtype),))
+    with pytest.raises(AssertionError, match="imaginary part"):
+        check_grads(with_gradient(fun, jnp.conj, jax.custom_vjp), (draw(3, dtype),))
+
+
+@pytest.mark.parametrize("custom_vjp", [jd.custom_vjp, jax.custom_vjp])
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_a_rule_that_is_wrong_only_at_second_order(custom_vjp, dtype):
+    f = custom_vjp(lambda x: jnp.sin(x))
+    f.defvjp(lambda x: (jnp.sin(x), lax.stop_gradient(jnp.cos(x))), lambda c, g: (g * c,))
+    check_grads(f, (draw(3, dtype),), order=1)
+    with pytest.raises(AssertionError, match=r"-over-reverse mode, order 2.*args\[0\]"):
+        check_grads(f, (draw(3, dtype),))
+
+
+def test_third_order():
+    def f(x):  # The Taylor polynomial of sin about x, to second order.
+        at = lax.stop_gradient(x)
+        return jnp.sin(at) + jnp.cos(at) * (x - at) - jnp.sin(at) * (x - at) ** 2 / 2
+
+    check_grads(f, (0.3,))
+    with pytest.raises(AssertionError, match="order 3"):
+        check_grads(f, (0.3,), order=3)
+
+
+@pytest.mark.parametrize(
+    ("fun", "x", "match"),
+    [
+        (jnp.log, -1.0, "The value: the result is not finite: it is nan"),
+        (jnp.linalg.norm, np.zeros(2), r"reverse mode, order 1: the gradient for args\[0\] is not"),
+        (lambda x: jnp.abs(x) ** 1.5, 0.0, "order 2.*not finite"),
+        (lambda x: jnp.where(x < 1, jnp.nan, x), 1.0, "right beside this point"),
+    ],
+)
+def test_non_finite_results(fun, x, match):
+    with pytest.raises(AssertionError, match=match):
+        check_grads(fun, (x,))
+
+
+def test_pytrees_and_fixed_leaves(device):
+    def f(params, index, name, key, bad):
+        y = params["w"][index] * params["b"][0] + jax.random.normal(key) * len(name)
+        return {"count": index, "y": y, "z": params["small"] * bad(params["small"])}
+
+    params = {"w": draw(3), "b": [2.0], "small": draw(2, scale=1e-9), "none": np.zeros(0)}
+    args = jd.to_device((params, np.array([2, 0]), "text", jax.random.key(0)), device)
+    check_grads(f, (*args, jnp.sin))
+    with pytest.raises(AssertionError, match=r"result\['z'\].*args\[0\]\['small'\]\[0\]"):
+        check_grads(f, (*args, lax.stop_gradient))
+
+
+def test_padding_that_is_not_finite():
+    x = np.array([1.0, np.nan, 3, np.inf, 1e300, -2])
+    check_grads(jd.masked.var, (x, np.abs(x) < 10))
+
+
+def test_a_function_with_only_forward_mode():
+    def power(x, step):
+        return lax.while_loop(lambda c: c[0] < 3, lambda c: (c[0] + 1, step(c[1]) * x), (0, x))[1]
+
+    check_grads(power, (1.5, lambda y: y))
+    with pytest.raises(AssertionError, match="forward mode, order 1"):
+        check_grads(power, (1.5, lax.stop_gradient))
+
+
+def test_a_function_with_no_mode():
+    with pytest.raises(AssertionError, match="neither mode"):
+        check_grads(lambda x: jax.pure_callback(np.sin, x, x), (np.ones(1),))
+
+
+def test_an_error_in_a_rule_is_not_taken_for_an_unsupported_mode():
+    with pytest.raises(ValueError, match="bwd rule"):
+        check_grads(with_gradient(jnp.sin, jnp.sum), (draw(3),))
+
+
+def test_python_control_flow_and_donation():
+    check_grads(lambda x: x**3 if x > 0 else -x, (2.0,))
+    x = jnp.asarray(draw(3))
+    check_grads(jd.jit(jnp.sin, donate_argnums=0), (x,))
+    assert not x.is_deleted()
+
+
+def test_rtol():
+    f = with_gradient(jnp.sin, lambda g: 1.001 * g)
+    check_grads(f, (0.3,), rtol=1e-2)
+    with pytest.raises(AssertionError):
+        check_grads(f, (0.3,), rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "match"),
+    [
+        (lambda: check_grads(jnp.sin, jnp.ones(2)), TypeError, r"write \(x,\)"),
+        (lambda: check_grads(jnp.sin, (1,)), TypeError, "Write 1.0"),
+        (lambda: check_grads(jnp.argmax, (jnp.ones(2),)), TypeError, "returns no real"),
+        (lambda: check_grads(jnp.sin, (1.0,), order=0), ValueError, "at least 1"),
+        (lambda: check_grads(jnp.sin, (1.0,), rtol=np.nan), ValueError, "rtol"),
+    ],
+)
+def test_misuse(call, error, match):
+    with pytest.raises(error, match=match):
+        call()
