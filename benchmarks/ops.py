@@ -1,8 +1,10 @@
 """Times the value and gradient of norms and masked reductions beside their unsafe forms.
 
     python benchmarks/ops.py [--sizes 14 20 24] [--only TEXT] [--seconds 2]
+                             [--loss linear|squares] [--zero-row]
 
-Each op is timed as `jit(value_and_grad(sum(w * op(x))))`. Prints Markdown tables.
+Each op is timed under `jit(value_and_grad(...))` of `sum(w * op(x))`, or with `--loss squares` of
+`sum(abs(op(x) - w)²)`. Prints Markdown tables.
 """
 
 import argparse
@@ -102,45 +104,56 @@ def draw(rng: np.random.Generator, shape: tuple[int, ...], dtype: str) -> np.nda
     return np.asarray(x + 1j * rng.normal(size=shape) if "complex" in dtype else x, dtype)
 
 
-def compile_step(op: Op, *args: jax.Array) -> tuple[Any, float]:
+LOSSES = {
+    "linear": lambda y, w: (y * w).sum().real,
+    "squares": lambda y, w: ((y - w) * (y - w).conj()).real.sum(),
+}
+
+
+def compile_step(op: Op, loss: Op, *args: jax.Array) -> tuple[Any, float]:
     start = time.perf_counter()
-    step = jax.jit(jax.value_and_grad(lambda x, mask, w: jnp.sum(op(x, mask) * w).real))
+    step = jax.jit(jax.value_and_grad(lambda x, mask, w: loss(op(x, mask), w)))
     return step.lower(*args).compile(), time.perf_counter() - start
 
 
-def torch_step(op: Op, *arrays: np.ndarray) -> Callable[[], object]:
+def torch_step(op: Op, loss: Op, *arrays: np.ndarray) -> Callable[[], object]:
     on_gpu = jax.default_backend() == "gpu"
     x, mask, w = (torch.tensor(a, device="cuda" if on_gpu else "cpu") for a in arrays)
     x.requires_grad_()
 
     def step() -> None:
-        torch.autograd.grad((op(x, mask) * w).sum().real, x)
+        torch.autograd.grad(loss(op(x, mask), w), x)
         if on_gpu:
             torch.cuda.synchronize()
 
     return step
 
 
-def run(case: Case, log_size: int, seconds: float) -> None:
+def run(case: Case, log_size: int, options: argparse.Namespace) -> None:
+    loss = LOSSES[options.loss]
     rng = np.random.default_rng(0)
     shape = (2**log_size,) if case.axis is None else (2 ** (log_size - 10), 1024)
     x, mask = draw(rng, shape, case.dtype), rng.uniform(size=shape) < 0.7
+    if options.zero_row:
+        x.flat[:1024] = 0
     host = x, mask, draw(rng, jax.eval_shape(case.plain, x, mask).shape, case.dtype)
     args = jd.to_device(host)
 
     ops = {"ours": case.ours, "plain": case.plain, "optax": case.optax}
     if "max-abs" in case.name:
         ops["2-norm"] = normalize_case(2, case.dtype, None).plain
-    built = {name: compile_step(op, *args) for name, op in ops.items() if op}
+    built = {name: compile_step(op, loss, *args) for name, op in ops.items() if op}
     steps = {name: step for name, (step, _) in built.items()}
     for ours, plain in zip(steps["ours"](*args), steps["plain"](*args), strict=True):
-        np.testing.assert_allclose(ours, plain, atol=2e-3 * np.abs(plain).max())
+        valid = np.isfinite(plain)  # A zero row is NaN in the unsafe forms.
+        ours, plain = np.asarray(ours)[valid], np.asarray(plain)[valid]
+        np.testing.assert_allclose(ours, plain, atol=2e-3 * np.abs(plain).max(initial=0))
 
     steps["copy"] = jax.jit(lambda x, mask, w: -x)
     calls = {name: lambda s=s: jax.block_until_ready(s(*args)) for name, s in steps.items()}
     if torch and case.torch and (jax.default_backend() == "cpu" or torch.cuda.is_available()):
-        calls["torch"] = torch_step(case.torch, *host)
-    times = interleaved(calls, seconds)
+        calls["torch"] = torch_step(case.torch, loss, *host)
+    times = interleaved(calls, options.seconds)
 
     def relative(name: str) -> str:
         return f"{ratio(times[name], times['ours']):.2f}" if name in times else ""
@@ -163,6 +176,8 @@ def main() -> None:
     parser.add_argument("--sizes", type=int, nargs="+", default=[14, 20, 24], help="log2 entries")
     parser.add_argument("--only", default="", help="run the cases whose name holds this text")
     parser.add_argument("--seconds", type=float, default=2, help="timing budget for each case")
+    parser.add_argument("--loss", choices=LOSSES, default="linear")
+    parser.add_argument("--zero-row", action="store_true", help="force the careful routes")
     options = parser.parse_args()
     if min(options.sizes) < 10:
         parser.error("a row has 2^10 entries, so sizes start at 10")
@@ -178,7 +193,7 @@ def main() -> None:
         )
         for case in CASES:
             if options.only in case.name:
-                run(case, log_size, options.seconds)
+                run(case, log_size, options)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from jax import lax
 # every array, which gives a scalar.
 Axes = tuple[int, ...] | None
 
-_FOLD, _LANES = 16, 256
+_FOLD, _LANES = 8, 256
 
 
 def total(xs: Iterable[jax.Array], axes: Axes) -> jax.Array:
@@ -36,7 +36,7 @@ def peak(xs: Sequence[jax.Array], axes: Axes) -> tuple[jax.Array, jax.Array]:
 
 
 def _folded(x: jax.Array, axes: Axes) -> list[tuple[jax.Array, jax.Array]]:
-    """Shrinks a long vector to a sixteenth, as maxima and their counts.
+    """Shrinks a long vector to an eighth, as maxima and their counts.
 
     That finds the maximum and its ties in one pass over memory instead of two. The group's members
     lie a whole number of SIMD lanes apart, so that the loop vectorises.

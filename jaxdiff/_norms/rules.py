@@ -74,11 +74,16 @@ def _rescaled_backward(
 ) -> tuple[Any, ...]:
     # ∂x = (g - c ∂‖x‖) radius / ‖x‖ and ∂radius = c, where c = Re Σ g x / ‖x‖.
     # The minus signs cancel in pairs. Without them XLA would share the scaled x and the broadcast
-    # factors between kernels, and on the CPU write each to memory at full size. The `where` keeps
-    # the last pass out of the sum's kernel, where it runs slower.
+    # factors between kernels, and on the CPU write each to memory at full size.
     size = scaled_norm(p, axes, xs, m, m.exponent)
-    c = total(map(ew.real_product, [ew.times(x, -m.scale) for x in xs], gs), axes)
-    c = jnp.where(size == 0, 0, -c / jnp.where(size == 0, 1, size))
+    if p == math.inf and axes is None:
+        # From the result itself, which a loss that is linear in it has summed already.
+        units = rescaled(p, axes, xs, m, jnp.ones_like(radius))
+        c = total([(y * g).sum().real for y, g in zip(units, gs, strict=True)], None)
+    else:
+        c = total(map(ew.real_product, [ew.times(x, -m.scale) for x in xs], gs), axes)
+        c = -c / jnp.where(size == 0, 1, size)
+    c = jnp.where(size == 0, 0, c)  # Keeps the last pass out of the sum's kernel, which is slower.
     first, second = _ratio(radius, size, m)
     pairs = zip(gs, _direction(p, axes, xs, m), strict=True)
     return [ew.times(g - ew.times(d, c), -second, -first) for g, d in pairs], None, c
