@@ -38,8 +38,8 @@ def platform_devices(platform: str) -> list[Device]:
         missing = finding(
             "missing_device",
             f"the platform {platform!r} was asked for, but JAX runs on {jax.default_backend()!r}.",
-            "Check the name ('cpu', 'gpu' or 'tpu'), the JAX_PLATFORMS variable, and that JAX's "
-            f"plugin for it is installed. JAX says: {error}",
+            "Check the name ('cpu', 'gpu' or 'tpu'), then run `python -m jaxdiff doctor` to learn "
+            f"why JAX does not have it. JAX says: {error}",
         )
         raise PlacementError(PlacementReport([missing])) from None
 

@@ -231,6 +231,8 @@ def test_uncommitted_calls_run_on_the_device():
 def test_missing_platform():
     assert faults(jd.jit(total, device="tpu"), 1.0) == [("missing_device", None)]
     assert not jd.check_placement(total, device="tpu")(1.0).ok
+    with pytest.raises(jd.PlacementError, match="python -m jaxdiff doctor"):
+        jd.jit(total, device="tpu")(1.0)
     assert jd.jit(total, device="tpu", allow="missing_device")(1.0) == 1
 
 

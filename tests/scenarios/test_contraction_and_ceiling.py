@@ -34,16 +34,17 @@ def line_of(function, text):
     ],
     ids=["max_abs", "normalized", "sum"],
 )
-def test_values_and_gradients(loss, value, slope, dtype):
+def test_values_and_gradients(loss, value, slope, dtype, device):
     step = jd.jit(jax.value_and_grad(lambda *args: loss(contract(*args))))
-    result, gradient = step(*jd.to_device(tensors(dtype)))
+    result, gradient = step(*jd.to_device(tensors(dtype), device))
     assert result == value
+    assert gradient.devices() == {device}
     assert_array_equal(gradient, np.full((2, 2), slope, dtype), strict=True)
 
 
-def test_a_numpy_tensor_is_rejected_by_path_or_by_line():
+def test_a_numpy_tensor_is_rejected_by_path_or_by_line(device):
     host_b = tensors("float32")[1]
-    a, b, c = jd.to_device(tensors("float32"))
+    a, b, c = jd.to_device(tensors("float32"), device)
     step = jd.jit(contract)
     step(a, b, c)
     with pytest.raises(jd.PlacementError) as caught:
@@ -59,8 +60,8 @@ def test_a_numpy_tensor_is_rejected_by_path_or_by_line():
 @pytest.mark.parametrize(
     "build", [lambda f: jd.jit(jax.grad(f)), lambda f: jax.grad(jd.jit(f))], ids=["in", "out"]
 )
-def test_a_numpy_array_in_the_backward_rule_is_rejected_by_line(custom_vjp, build):
-    a, b, c = jd.to_device(tensors("float32"))
+def test_a_numpy_array_in_the_backward_rule_is_rejected_by_line(custom_vjp, build, device):
+    a, b, c = jd.to_device(tensors("float32"), device)
 
     def backward(_, g):
         return (g * np.ones((2, 2), np.float32),)
@@ -73,8 +74,8 @@ def test_a_numpy_array_in_the_backward_rule_is_rejected_by_line(custom_vjp, buil
     assert (finding.file, finding.line) == (__file__, line_of(backward, "np.ones"))
 
 
-def test_a_donated_buffer_that_is_used_again_is_named():
-    a, b, c = jd.to_device(tensors("float32"))
+def test_a_donated_buffer_that_is_used_again_is_named(device):
+    a, b, c = jd.to_device(tensors("float32"), device)
     step = jd.jit(lambda a, b, c: jd.normalize(contract(a, b, c), jnp.inf), donate_argnums=0)
     assert_array_equal(step(a, b, c), np.ones((2, 2)))
     with pytest.raises(jd.PlacementError) as caught:

@@ -8,9 +8,6 @@ import pytest
 
 from jaxdiff import masked
 
-DEVICES = list(dict.fromkeys([*jax.devices(), *jax.devices("cpu")]))
-pytestmark = pytest.mark.parametrize("device", DEVICES, ids=str)
-
 rng = np.random.default_rng(0)
 PARAMS = {"w": rng.normal(size=(7, 3)), "b": rng.normal(size=(7, 1))}
 INPUTS = rng.normal(size=(3, 5))

@@ -8,13 +8,6 @@ import pytest
 from jaxdiff import masked
 from tests.doctor.sandbox import JAXLIB, Sandbox, the
 
-DEVICES = list(dict.fromkeys([*jax.devices(), *jax.devices("cpu")]))
-
-
-@pytest.fixture(params=DEVICES, ids=str)
-def device(request):
-    return request.param
-
 
 def test_nonzero_finds_the_one_hit(device):
     x = jax.device_put(np.array([10, 20, -1]), device)

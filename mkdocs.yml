@@ -1,0 +1,15 @@
+site_name: jaxdiff
+theme:
+  name: material
+nav:
+  - index.md
+  - norms.md
+  - masks.md
+  - placement.md
+  - rules.md
+  - testing.md
+  - doctor.md
+  - benchmarks.md
+markdown_extensions:
+  - pymdownx.superfences
+  - tables

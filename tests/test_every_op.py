@@ -1,0 +1,85 @@
+"""What holds for every public op: right derivatives, no move between devices, and CUDA lowering."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxdiff as jd
+
+X = np.float32([[0.3, -1.1, 2.0], [0.9, 0.2, -0.4]])
+MASK = np.array([[True, False, True], [True, True, True]])
+IDS = np.int32([1, 0])
+
+# Each takes (x, mask, ids).
+OPS = {
+    "norm": lambda x, m, i: jd.norm(x, 3, axis=1, where=m),
+    "squared_norm": lambda x, m, i: jd.squared_norm(x, where=m),
+    "max_abs": lambda x, m, i: jd.max_abs(x, axis=0),
+    "normalize": lambda x, m, i: (jd.normalize(x, axis=1), jd.normalize(x, np.inf)),
+    "clip_norm": lambda x, m, i: jd.clip_norm(x, 1.5, axis=1),
+    "divide": lambda x, m, i: jd.divide(x[::-1], jnp.where(m, x, 0)),
+    "cdist": lambda x, m, i: jd.cdist(x, x),
+    "cosine_similarity": lambda x, m, i: jd.cosine_similarity(*x),
+    "angle_between": lambda x, m, i: jd.angle_between(*x),
+    **{
+        f"masked.{name}": lambda x, m, i, name=name: getattr(jd.masked, name)(x, m, 1)
+        for name in ("sum", "mean", "var", "std", "max", "min", "logsumexp", "softmax")
+    },
+    "masked.log_softmax": lambda x, m, i: jnp.where(m, jd.masked.log_softmax(x, m), 0),
+    "masked.take": lambda x, m, i: jd.masked.take(x, i, 1, mask=m[:, 1]),
+    "masked.take_along_axis": lambda x, m, i: jd.masked.take_along_axis(x, i[:, None]),
+    "masked.nonzero": lambda x, m, i: x[0, jd.masked.nonzero(m[0], size=2).indices],
+    "masked.compress": lambda x, m, i: jd.masked.compress(x, m[0], 1).values,
+    "masked.segment_mean": lambda x, m, i: jd.masked.segment_mean(x, 0 * i, 2),
+    "masked.segment_softmax": lambda x, m, i: jd.masked.segment_softmax(x, 0 * i, 2),
+    "masked.apply": lambda x, m, i: jd.masked.apply(jnp.sin, m, x),
+}
+NOT_OPS = {
+    *("custom_vjp", "jit", "check_placement", "to_device"),
+    *("Finding", "PlacementError", "Report", "masked", "testing"),
+}
+
+
+def with_derivatives(op):
+    def run(x, mask, ids):
+        y, pullback = jax.vjp(lambda x: op(x, mask, ids), x)
+        return y, pullback(y), jax.jvp(lambda x: op(x, mask, ids), (x,), (x,))[1]
+
+    return run
+
+
+@functools.cache
+def in_double_precision(name):
+    return jax.jit(OPS[name])(X.astype(float), MASK, IDS)
+
+
+def test_no_public_op_is_left_out():
+    public = {*jd.__all__, *(f"masked.{name}" for name in jd.masked.__all__)}
+    assert public - NOT_OPS == set(OPS)
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_derivatives_match_finite_differences(name):
+    jd.testing.check_grads(OPS[name], (X.astype(float), jnp.asarray(MASK), jnp.asarray(IDS)))
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_results_stay_on_the_device_and_match_double_precision(name, device):
+    run = with_derivatives(OPS[name])
+    results = jd.jit(run, device=device)(*jd.to_device((X, MASK, IDS), device))
+    expected = in_double_precision(name)
+    assert all(x.devices() == {device} for x in jax.tree.leaves(results))
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-6), results[0], expected)
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_it_lowers_for_cuda_with_no_host_callback(name):
+    export = jax.export.export(jax.jit(with_derivatives(OPS[name])), platforms=["cuda"])
+    module = export(X, MASK, IDS).mlir_module()
+    assert "func.func public @main" in module
+    targets = re.findall(r"custom_call @([\w.]+)", module)
+    assert not [target for target in targets if "callback" in target or "lapack" in target]
