@@ -42,6 +42,21 @@ def as_array(op: str, name: str, x: Any) -> jax.Array:
     return x
 
 
+def is_concrete(x: Any) -> bool:
+    """Whether this process can read the value of `x` now."""
+    if isinstance(x, jax.core.Tracer):
+        return False
+    return not isinstance(x, jax.Array) or x.is_fully_addressable
+
+
+def static_integer(value: Any) -> int | None:
+    """Returns `value` as a Python integer, or None if it is traced, a boolean or no integer."""
+    try:
+        return None if isinstance(value, bool) else operator.index(value)
+    except TypeError:
+        return None
+
+
 def inexact_dtype(dtype: Any) -> np.dtype:
     """The dtype that `jax.numpy` computes in: integers and booleans become floats."""
     if jnp.issubdtype(dtype, jnp.inexact):
@@ -74,15 +89,19 @@ def broadcast_shape(op: str, what: str = "shapes", **shapes: tuple[int, ...]) ->
         ) from None
 
 
+def stretches_to(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
+    """Whether `shape` has the rank of `target`, and each length is 1 or the target's."""
+    return len(shape) == len(target) and all(
+        m in (1, n) for m, n in zip(shape, target, strict=True)
+    )
+
+
 def single_axis(op: str, axis: Any, shape: tuple[int, ...]) -> int:
     """Returns `axis` as a non-negative index into `shape`."""
-    try:
-        if isinstance(axis, bool):
-            raise TypeError
-        index = operator.index(axis)
-    except TypeError:
+    index = static_integer(axis)
+    if index is None:
         fix = "Make it static under jit." if isinstance(axis, jax.Array) else "Name one by number."
-        raise TypeError(f"{op}: expected an integer axis, got {axis!r}. {fix}") from None
+        raise TypeError(f"{op}: expected an integer axis, got {axis!r}. {fix}")
     if not -len(shape) <= index < len(shape):
         fix = f"Use {-len(shape)} to {len(shape) - 1}." if shape else "A scalar has no axes."
         raise ValueError(f"{op}: axis {index} is out of range for shape {shape}. {fix}")
@@ -124,7 +143,7 @@ def aligned_mask(op: str, name: str, mask: Any, shape: tuple[int, ...], axis: Ax
     rank = len(shape)
     if mask.ndim == 0:
         return mask.reshape((1,) * rank)
-    if mask.ndim == rank and all(m in (1, n) for m, n in zip(mask.shape, shape, strict=True)):
+    if stretches_to(mask.shape, shape):
         return mask
     expected = f"a scalar, or of rank {rank} with each length equal to the array's or 1"
     if axis is not None and not isinstance(axis, tuple | list):

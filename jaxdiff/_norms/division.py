@@ -1,12 +1,16 @@
 """Division with a chosen result where the divisor is zero."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxdiff import _entrywise as ew
 from jaxdiff import _inputs
+from jaxdiff._fill import in_dtype
 from jaxdiff._rule import custom_vjp
+from jaxdiff._sharding import split_alike, vary_alike
 
 
 def divide(x: ArrayLike, y: ArrayLike, *, fill: ArrayLike = 0) -> jax.Array:
@@ -18,27 +22,30 @@ def divide(x: ArrayLike, y: ArrayLike, *, fill: ArrayLike = 0) -> jax.Array:
     Args:
         x: The dividend.
         y: The divisor.
-        fill: The result where `y == 0`. All three arguments broadcast and promote together.
+        fill: The result where `y == 0`. It broadcasts against the quotient, whose dtype must
+            hold it: -1e9 in float16 is an error.
 
     Example:
         >>> print(jax.grad(lambda y: jd.divide(8.0, y).sum())(jnp.array([2.0, 0.0])))
         [-2.  0.]
     """
-    named = {"x": x, "y": y, "fill": fill}
-    arrays = {name: _inputs.as_array("divide", name, value) for name, value in named.items()}
-    _inputs.broadcast_shape("divide", "shapes", **{name: a.shape for name, a in arrays.items()})
-    return _divide(*arrays.values())
+    x, y = _inputs.as_array("divide", "x", x), _inputs.as_array("divide", "y", y)
+    held = in_dtype("divide", "fill", fill, _inputs.common_dtype(x, y))
+    shape = _inputs.broadcast_shape("divide", x=x.shape, y=y.shape, fill=held.shape)
+    return _divide(x, y, held, shape)
 
 
-@jax.jit
-def _divide(x: jax.Array, y: jax.Array, fill: jax.Array) -> jax.Array:
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        plain = jax.eval_shape(lambda x, y, fill: jnp.where(True, fill, x / y), x, y, fill)
-    dtype, shape = plain.dtype, plain.shape
-    working = _inputs.working_dtype(dtype)
-    x, y, fill = (jnp.broadcast_to(a.astype(working), shape) for a in (x, y, fill))
+@partial(jax.jit, static_argnums=3)
+def _divide(x: jax.Array, y: jax.Array, fill: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    dtype = fill.dtype
+    with jax.numpy_dtype_promotion("standard"):
+        _, weak = jax.dtypes.result_type(x, y, return_weak_type_flag=True)
+    operands = vary_alike(*(a.astype(_inputs.working_dtype(dtype)) for a in (x, y, fill)))
+    x, y, fill = split_alike(*(jnp.broadcast_to(a, shape) for a in operands))
     zero = y == 0
     result = jnp.where(zero, fill, _quotient(jnp.where(zero, 0, x), jnp.where(zero, 1, y)))
+    if weak and not shape:  # A quotient of Python numbers adapts to arrays, as they do.
+        return jax.lax.full_like(1j if dtype.kind == "c" else 1.0, result)
     return result.astype(dtype)
 
 

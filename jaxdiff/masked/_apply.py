@@ -16,8 +16,8 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxdiff._inputs import as_array, as_mask
-from jaxdiff.masked._arguments import as_fill, is_concrete
+from jaxdiff._fill import as_fill
+from jaxdiff._inputs import as_array, as_mask, is_concrete, stretches_to
 from jaxdiff.masked._select import keep
 
 _OP = "masked.apply"
@@ -81,9 +81,7 @@ def _leaves(args: tuple[Any, ...], shape: tuple[int, ...]) -> tuple[list[jax.Arr
     batch = leaves[0].shape[: len(shape)]
     for name, leaf in zip(names, leaves, strict=True):
         leading = leaf.shape[: len(shape)]
-        if leaf.ndim < len(shape) or any(
-            m not in (1, n) for m, n in zip(shape, leading, strict=True)
-        ):
+        if not stretches_to(shape, leading):
             raise ValueError(
                 f"{_OP}: `{name}` has shape {leaf.shape}, which does not begin with the shape "
                 f"{shape} of `mask`. Move the masked axes to the front, or, if all entries share "

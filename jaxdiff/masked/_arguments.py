@@ -1,20 +1,12 @@
-"""Checks for the arguments that only masked ops take: fill values, indices and sizes."""
+"""Checks for the arguments that only masked ops take: masked arrays, indices and sizes."""
 
-import operator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdiff._inputs import Axis, aligned_mask, as_array, reduction_axes
-
-
-def is_concrete(x: Any) -> bool:
-    """Whether this process can read the value of `x` now."""
-    if isinstance(x, jax.core.Tracer):
-        return False
-    return not isinstance(x, jax.Array) or x.is_fully_addressable
+from jaxdiff._inputs import Axis, aligned_mask, as_array, reduction_axes, static_integer
 
 
 def reduction_arguments(
@@ -42,15 +34,12 @@ def require_real(op: str, x: jax.Array) -> None:
 
 def as_size(op: str, name: str, size: Any) -> int:
     """Returns `size` as a non-negative Python integer."""
-    try:
-        if isinstance(size, bool):
-            raise TypeError
-        length = operator.index(size)
-    except TypeError:
+    length = static_integer(size)
+    if length is None:
         raise TypeError(
             f"{op}: `{name}` sets a shape, so it must be an integer known at trace time, got "
             f"{size!r}. Under jit, make it a static argument."
-        ) from None
+        )
     if length < 0:
         raise ValueError(f"{op}: `{name}` is {length}, but is a length. Pass 0 or more.")
     return length
@@ -81,75 +70,3 @@ def as_indices(op: str, name: str, indices: Any) -> jax.Array:
 def widen(indices: jax.Array) -> jax.Array:
     """Returns signed indices that can hold any length. Those too large to convert turn negative."""
     return indices.astype(np.int64 if indices.dtype.itemsize == 8 else np.int32)
-
-
-def as_fill(op: str, name: str, value: Any, dtype: Any, shape: tuple[int, ...]) -> Any:
-    """Returns `value` in `dtype`, to stand in for entries of a result of this shape."""
-    dtype = np.dtype(dtype)
-    if isinstance(value, int) and value == 0:  # The default, which eager calls should not pay for.
-        return dtype.type(0)
-    scalar = isinstance(value, bool | int | float | complex | np.number | np.bool_)
-    array = value if scalar else as_array(op, name, value)
-    got = np.shape(array)
-    if got and not (
-        len(got) == len(shape) and all(m in (1, n) for m, n in zip(got, shape, strict=True))
-    ):
-        raise ValueError(
-            f"{op}: `{name}` has shape {got}, which does not fit a result of shape {shape}. "
-            "Pass a scalar, or an array of the result's rank that broadcasts to it."
-        )
-    if isinstance(value, jax.Array) and value.dtype == dtype:
-        return value
-    fix = f"Choose another `{name}`, or convert the data to a dtype that holds it."
-    if not is_concrete(array):
-        if not _holds_dtype(dtype, array):
-            raise TypeError(
-                f"{op}: `{name}` is traced with dtype {array.dtype}, whose values the result's "
-                f"dtype {dtype} may not hold. Convert `{name}` to {dtype}, or the data to a dtype "
-                "that holds it."
-            )
-        return array.astype(dtype)
-    exact = np.asarray(value if isinstance(value, np.ndarray) else array)
-    converted = _convert(exact, dtype)
-    if converted is None:
-        raise ValueError(
-            f"{op}: `{name}` is {exact}, which the result's dtype {dtype} cannot hold. {fix}"
-        )
-    if converted.ndim == 0:
-        return converted[()]
-    return (array if _kind(dtype) == "c" else array.real).astype(dtype)
-
-
-def _kind(dtype: Any) -> str:
-    """NumPy's letter for the kind of `dtype`, with "i" for every integer and "f" for bfloat16."""
-    kinds = {"c": jnp.complexfloating, "f": jnp.floating, "i": jnp.integer}
-    return next((letter for letter, kind in kinds.items() if jnp.issubdtype(dtype, kind)), "b")
-
-
-def _holds_dtype(dtype: np.dtype, value: jax.Array) -> bool:
-    """Whether `dtype` holds a traced value, up to the rounding of floats."""
-    if _kind(dtype) == _kind(value.dtype) == "i":
-        # A Python integer that jit has traced is as wide as x64 makes it, not as its value needs.
-        return np.can_cast(value.dtype, dtype) or (value.weak_type and dtype == np.int32)
-    return "bifc".index(_kind(value.dtype)) <= "bifc".index(_kind(dtype))
-
-
-def _convert(value: np.ndarray, dtype: np.dtype) -> np.ndarray | None:
-    """Returns `value` in `dtype`, or None if that does more than round a float."""
-    if _kind(dtype) != "c" and np.iscomplexobj(value):
-        if value.imag.any():
-            return None
-        value = value.real
-    if value.dtype == object:  # A Python integer of more than 64 bits.
-        value = value.astype(np.float64)
-    with np.errstate(all="ignore"):
-        converted = value.astype(dtype)
-    if _kind(dtype) in "bi":
-        held = converted.tolist() == value.tolist()
-    else:
-        held = bool(
-            (
-                (np.isfinite(converted) == np.isfinite(value)) & ((converted == 0) == (value == 0))
-            ).all()
-        )
-    return converted if held else None

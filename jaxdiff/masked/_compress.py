@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jaxdiff._fill import as_fill
 from jaxdiff._inputs import aligned_mask, as_array, as_mask, single_axis
 from jaxdiff._sharding import with_result_spec
-from jaxdiff.masked._arguments import as_fill, as_size
+from jaxdiff.masked._arguments import as_size
 from jaxdiff.masked._indexing import take_unchecked
 from jaxdiff.masked._select import keep
 

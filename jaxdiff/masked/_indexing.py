@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxdiff._inputs import aligned_mask, as_array, single_axis, working_dtype
+from jaxdiff._fill import as_fill
+from jaxdiff._inputs import aligned_mask, as_array, is_concrete, single_axis, working_dtype
 from jaxdiff._sharding import spec_of, with_result_spec
-from jaxdiff.masked._arguments import as_fill, as_indices, is_concrete, widen
+from jaxdiff.masked._arguments import as_indices, widen
 from jaxdiff.masked._select import keep
 
 

@@ -1,7 +1,10 @@
 """Mean, variance and standard deviation of the entries that count.
 
-The variance tries plain sums first and checks the result. Only when a sum has left the range of the
-dtype or has lost its digits does a `cond` take the slower, rescaled route.
+On the CPU the variance tries plain sums first and checks the result. Only when a sum has left the
+range of the dtype or has lost its digits does it take the slower, rescaled route.
+
+Entries are `rounded` before each subtraction, or a product of the caller's would enter it with more
+digits than the mean has seen. Rounding them once, ahead of all passes, would cost a copy.
 """
 
 import math
@@ -15,9 +18,12 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
+from jaxdiff import _entrywise as ew
+from jaxdiff._branch import quick_or_careful
+from jaxdiff._fill import as_fill
 from jaxdiff._inputs import Axis, inexact_dtype, working_dtype
 from jaxdiff._rule import custom_vjp
-from jaxdiff.masked._arguments import as_fill, reduced_shape, reduction_arguments
+from jaxdiff.masked._arguments import reduced_shape, reduction_arguments
 from jaxdiff.masked._reductions import extreme
 from jaxdiff.masked._select import Axes, count, finish, keep, total, typed_like
 
@@ -119,7 +125,8 @@ def _mean(x: jax.Array, mask: jax.Array, empty: jax.Array, axes: Axes, keepdims:
 
 def _average(x: jax.Array, n: jax.Array, axes: Axes) -> jax.Array:
     """The plain sum may overflow and the shrunk one may underflow, but never both."""
-    shrink = 0.5 ** (math.prod(x.shape[a] for a in axes).bit_length() + 1)
+    length = jnp.asarray(math.prod(x.shape[a] for a in axes), x.dtype)
+    shrink = ew.power_of_two(-2 - ew.exponent_of(length))
     plain = total(x, axes)
     return jnp.where(jnp.isfinite(plain), plain / n, total(x * shrink, axes) / (n * shrink))
 
@@ -191,47 +198,39 @@ def _spread(
     return finish(value, (n > ddof) | jnp.isnan(value), empty, axes, keepdims)
 
 
-def _moments(plan: _Plan, x: jax.Array, mask: jax.Array, n: jax.Array) -> _Moments:
+def _plain_moments(
+    plan: _Plan, x: jax.Array, mask: jax.Array, n: jax.Array
+) -> tuple[jax.Array, _Moments]:
+    """Returns where plain sums can be trusted, and the moments that they give."""
     axes, pooled, _ = plan
     info = jnp.finfo(x.dtype)
     centre = total(keep(mask, x), axes) / n
-    d = keep(mask, x - centre)
+    d = keep(mask, ew.rounded(x) - centre)
     residue = total(d, axes) / n
     excess = total(n * residue * residue, pooled)
     squares = total(d * d, pooled) - excess
-    plain = _Moments(jnp.zeros_like(centre), jnp.ones_like(squares), centre, residue, squares)
     # Squares that underflowed are negligible above this floor, and so is cancellation.
     floor = jnp.maximum(n * float(info.tiny / info.eps), 4 * excess)
     trusted = jnp.isfinite(squares) & ((squares > floor) | (n == 1))
-
-    def rescaled() -> _Moments:
-        high = extreme(keep(mask, x, -np.inf), axes, largest=True)
-        # Padding with `high` orders the two passes, so that they can share one buffer.
-        low = extreme(keep(mask, x, high), axes, largest=False)
-        # The mean of equal entries may round, but their distance from one of them is exactly 0.
-        origin = keep((low == high) & jnp.isfinite(low), low)
-        largest = extreme(keep(low < high, jnp.maximum(-low, high), 0), pooled, largest=True)
-        scale = _inverse_magnitude(keep(largest > 0, largest, 1))
-        y = keep(mask, x - origin) * scale
-        centre = total(y, axes) / n
-        residue = total(keep(mask, y - centre), axes) / n
-        z = keep(mask, y - centre - residue)
-        return _Moments(origin, scale, centre, residue, total(z * z, pooled))
-
-    return lax.cond(trusted.all(), lambda: plain, rescaled)
+    origin, scale = jnp.zeros_like(centre), jnp.ones_like(squares)
+    return trusted, _Moments(origin, scale, centre, residue, squares)
 
 
-def _inverse_magnitude(x: jax.Array) -> jax.Array:
-    """A power of two near `1 / x`, such that it and its inverse are normal numbers.
-
-    It is built from the bits of `x`, because `exp2` and `ldexp` need not be exact.
-    """
-    info = jnp.finfo(x.dtype)
-    bias = info.maxexp - 1
-    exponent = lax.bitcast_convert_type(x, f"int{info.bits}") >> info.nmant
-    return lax.bitcast_convert_type(
-        jnp.clip(2 * bias - exponent, 2, 2 * bias - 2) << info.nmant, x.dtype
-    )
+@partial(jax.jit, static_argnums=0)  # Traced once, though it serves two branches.
+def _rescaled_moments(plan: _Plan, x: jax.Array, mask: jax.Array, n: jax.Array) -> _Moments:
+    axes, pooled, _ = plan
+    high = extreme(keep(mask, x, -np.inf), axes, largest=True)
+    # Padding with `high` orders the two passes, so that they can share one buffer.
+    low = extreme(keep(mask, x, high), axes, largest=False)
+    # The mean of equal entries may round, but their distance from one of them is exactly 0.
+    origin = keep((low == high) & jnp.isfinite(low), low)
+    largest = extreme(keep(low < high, jnp.maximum(-low, high), 0), pooled, largest=True)
+    scale = ew.power_of_two(-ew.exponent_of(keep(largest > 0, largest)))
+    y = keep(mask, ew.rounded(x) - origin) * scale
+    centre = total(y, axes) / n
+    residue = total(keep(mask, y - centre), axes) / n
+    z = keep(mask, y - centre - residue)
+    return _Moments(origin, scale, centre, residue, total(z * z, pooled))
 
 
 # The moments are results too, so that the rule's own derivatives follow from the rule.
@@ -239,14 +238,17 @@ def _inverse_magnitude(x: jax.Array) -> jax.Array:
 def _deviation(
     plan: _Plan, x: jax.Array, mask: jax.Array, n: jax.Array, dof: jax.Array
 ) -> tuple[jax.Array, _Moments]:
-    m = _moments(plan, x, mask, n)
+    args = plan, x, mask, n
+    m = quick_or_careful(partial(_plain_moments, *args), partial(_rescaled_moments, *args))
     if plan.root:
         return jnp.sqrt(m.squares / dof) / m.scale, m
     # XLA would merge repeated divisions by the scale into one by its square, which may be 0.
-    unit = _inverse_magnitude(m.scale)
-    # The variance's gradient is linear in the deviations, so it needs no scale.
-    centre, residue = m.origin + m.centre * unit, m.residue * unit
-    return m.squares / dof * unit * unit, m._replace(centre=centre, residue=residue)
+    unit = ew.power_of_two(-ew.exponent_of(m.scale))
+    # The variance's gradient is linear in the deviations. Halving keeps the largest of them in
+    # range, and the full scale would push the tangents of a second derivative out of it.
+    half = jnp.clip(m.scale, 0.5, 1)
+    centre, residue = (m.origin + m.centre * unit) * half, m.residue * unit * half
+    return m.squares / dof * unit * unit, m._replace(scale=half, centre=centre, residue=residue)
 
 
 def _deviation_fwd(plan: _Plan, x: jax.Array, mask: jax.Array, n: jax.Array, dof: jax.Array) -> Any:
@@ -257,6 +259,7 @@ def _deviation_fwd(plan: _Plan, x: jax.Array, mask: jax.Array, n: jax.Array, dof
 def _deviation_bwd(plan: _Plan, residuals: Any, cotangents: Any) -> Any:
     x, mask, n, dof, m = residuals
     g, g_m = cotangents
+    x = -ew.rounded(-x)  # Without the signs, XLA would keep the forward pass's copy in memory.
     if plan.root:
         # ∂std = z / √(dof Σz²), ∂Σz² = 2 z scale and ∂centre = scale / n, for scaled deviations z.
         origin, scale = lax.stop_gradient((m.origin, m.scale))
@@ -268,8 +271,10 @@ def _deviation_bwd(plan: _Plan, residuals: Any, cotangents: Any) -> Any:
             + (2 * g_m.squares * z + g_m.centre / n) * scale
         )
     else:
-        # ∂var = 2 d / dof and ∂centre = 1 / n, for deviations d.
-        g_x = 2 * g / dof * keep(mask, x - m.centre - m.residue) + g_m.centre / n
+        # ∂var = 2 z / (dof scale) and ∂centre = scale / n, for scaled deviations z.
+        scale = lax.stop_gradient(m.scale)
+        z = keep(mask, x * scale - m.centre - m.residue)
+        g_x = 2 * g / dof / scale * z + g_m.centre / n * scale
     return keep(mask, g_x), None, None, None
 
 

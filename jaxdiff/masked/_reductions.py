@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxdiff._fill import as_fill
 from jaxdiff._inputs import Axis, working_dtype
 from jaxdiff._rule import custom_vjp
-from jaxdiff.masked._arguments import as_fill, reduced_shape, reduction_arguments, require_real
+from jaxdiff.masked._arguments import reduced_shape, reduction_arguments, require_real
 from jaxdiff.masked._select import Axes, any_counts, finish, keep, total, typed_like
 
 

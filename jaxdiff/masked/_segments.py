@@ -9,9 +9,11 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
+from jaxdiff._fill import as_fill
 from jaxdiff._inputs import aligned_mask, as_array, inexact_dtype, working_dtype
 from jaxdiff._sharding import spec_of, with_result_spec
-from jaxdiff.masked._arguments import as_fill, as_indices, as_size, require_real, widen
+from jaxdiff.masked._arguments import as_indices, as_size, require_real, widen
+from jaxdiff.masked._grouping import Grouping, grouping
 from jaxdiff.masked._select import keep
 from jaxdiff.masked._softmax import below_peak
 
@@ -91,10 +93,6 @@ def _members(ids: jax.Array, mask: jax.Array, size: int) -> tuple[jax.Array, jax
     return keep(inside, ids, size), mask & jnp.expand_dims(inside, range(1, mask.ndim))
 
 
-def _count(ids: jax.Array, mask: jax.Array, size: int) -> jax.Array:
-    return jax.ops.segment_sum(mask.astype(np.int32), ids, size + 1)
-
-
 @partial(jax.jit, static_argnums=4)
 def _segment_mean(
     x: jax.Array, ids: jax.Array, mask: jax.Array, empty: jax.Array, size: int
@@ -102,23 +100,23 @@ def _segment_mean(
     def means(x: jax.Array, ids: jax.Array, mask: jax.Array, empty: jax.Array) -> jax.Array:
         ids, mask = _members(ids, mask, size)
         x = x.astype(working_dtype(x.dtype))
-        n = _count(ids, mask, size)
-        average = partial(_average, ids=ids, mask=mask, n=jnp.maximum(n, 1).astype(x.real.dtype))
+        n = jax.ops.segment_sum(mask.astype(np.int32), ids, size + 1)
+        divisor = jnp.maximum(n, 1).astype(x.real.dtype)
+        average = partial(_average, groups=grouping(ids, size + 1), ids=ids, mask=mask, n=divisor)
         value = lax.complex(average(x.real), average(x.imag)) if jnp.iscomplexobj(x) else average(x)
         return keep(n[:size] > 0, value[:size].astype(empty.dtype), empty)
 
     return with_result_spec(means, (None, *spec_of(x)[1:]), x, ids, mask, empty)
 
 
-def _average(x: jax.Array, ids: jax.Array, mask: jax.Array, n: jax.Array) -> jax.Array:
-    """A first estimate that cannot overflow, then the mean distance from it.
-
-    A scatter adds one term after another, so a single pass would lose digits in a long segment.
-    """
+def _average(
+    x: jax.Array, groups: Grouping, ids: jax.Array, mask: jax.Array, n: jax.Array
+) -> jax.Array:
+    """A first estimate that cannot overflow, then the mean distance from it."""
     x = keep(mask, x)
-    estimate = jax.ops.segment_sum(x / n[ids], ids, len(n))
+    estimate = groups.total(x / n[ids])
     origin = lax.stop_gradient(keep(jnp.isfinite(estimate), estimate))
-    refined = origin + jax.ops.segment_sum(keep(mask, x - origin[ids]), ids, len(n)) / n
+    refined = origin + groups.total(keep(mask, x - origin[ids])) / n
     return jnp.where(jnp.isfinite(refined), refined, estimate)
 
 
@@ -129,8 +127,9 @@ def _segment_softmax(x: jax.Array, ids: jax.Array, mask: jax.Array, size: int) -
         logits = keep(mask, x.astype(working_dtype(x.dtype)), -np.inf)
         peak = jax.ops.segment_max(lax.stop_gradient(logits), ids, size + 1)[ids]
         e = jnp.exp(below_peak(logits, keep(peak != -np.inf, peak)))
-        n = jnp.maximum(_count(ids, mask, size), 1).astype(e.dtype)
-        sums = (n * _average(e, ids, mask, n))[ids]
+        groups = grouping(ids, size + 1)
+        # A sum of terms that are not negative is no less than any of them, so no weight exceeds 1.
+        sums = groups.spread(groups.total(e))
         alive = mask & (sums != 0)
         return keep(alive, e / keep(alive, sums, 1)).astype(inexact_dtype(x.dtype))
 

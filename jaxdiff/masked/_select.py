@@ -47,12 +47,15 @@ def count(mask: jax.Array, shape: tuple[int, ...], axes: Axes, dtype: Any) -> ja
         mask = jnp.sum(blocks, last + 1, dtype=np.uint8)
         mask = jax.lax.collapse(mask, last, last + 2)
     # Floats are summed faster, but float32 counts exactly only up to 2²⁴.
-    hits = jnp.sum(mask, axes, dtype=np.int32 if 2**24 < length < 2**31 else dtype, keepdims=True)
-    return hits.astype(dtype) * float(repeats)
+    long = jax.export.is_symbolic_dim(length) or 2**24 < length < 2**31
+    hits = jnp.sum(mask, axes, dtype=np.int32 if long else dtype, keepdims=True)
+    return hits.astype(dtype) * jnp.asarray(repeats, dtype)
 
 
 def _splits_into_blocks(mask: jax.Array, axis: int) -> bool:
     """Whether blocks along `axis` are whole, however devices share it."""
+    if jax.export.is_symbolic_dim(mask.size):
+        return False
     whole = mask.shape[axis] % (math.prod(_BLOCK) * jax.device_count()) == 0
     return whole and mask.size > 0 and not any(spec_of(mask))
 

@@ -9,9 +9,10 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
+from jaxdiff._fill import as_fill
 from jaxdiff._inputs import Axis, inexact_dtype, working_dtype
 from jaxdiff._rule import custom_vjp
-from jaxdiff.masked._arguments import as_fill, reduced_shape, reduction_arguments, require_real
+from jaxdiff.masked._arguments import reduced_shape, reduction_arguments, require_real
 from jaxdiff.masked._reductions import extreme
 from jaxdiff.masked._select import Axes, any_counts, finish, keep, total, typed_like
 
@@ -123,10 +124,12 @@ def _weights_fwd(axes: Axes, x: jax.Array, mask: jax.Array) -> Any:
 
 
 def _weights_bwd(axes: Axes, residuals: Any, cotangents: Any) -> Any:
-    # ∂x = p g − p Σ p g
+    # ∂x = p (g − Σ p g)
     p, mask, alive = residuals
-    weighted = p * keep(mask & alive, cotangents[0])
-    return keep(mask & alive, weighted - p * total(weighted, axes)), None
+    g = keep(mask & alive, cotangents[0])
+    # The select keeps the last pass out of the sum's kernel, so that it can overwrite its input.
+    mean = keep(alive, total(p * g, axes))
+    return keep(mask & alive, p * (g - mean)), None
 
 
 _weights.defvjp(_weights_fwd, _weights_bwd)

@@ -159,9 +159,43 @@ def test_extreme_scales(dtype, scales):
                     assert value < info.tiny
                 else:
                     assert_close(value, expected, 4 * info.eps, f"{name} at {scale}")
-                # A variance beyond the range may have deviations beyond it too.
-                if name != "var" or 1e4 * info.tiny < scale < info.max / 10:
-                    assert_close(gradient, slope, 4 * info.eps, f"{name} at {scale}")
+                normal = (abs(slope) >= info.tiny) | (slope == 0)
+                assert (abs(np.asarray(gradient)[~normal]) <= info.tiny).all()
+                gradient = np.where(normal, gradient, slope)
+                assert_close(gradient, slope, 4 * info.eps, f"{name} at {scale}")
+
+
+def test_a_gradient_in_range_whose_deviation_is_not():
+    x, mask = np.full(200, -3e38, np.float32), np.ones(200, bool)
+    x[0] = 3e38
+    for name, (_, gradient) in evaluate(x, mask, MOMENTS).items():
+        assert_close(gradient, oracles.reduce(name, x, mask)[1], 5e-7, name)
+    v = np.arange(200, dtype=np.float32)
+    curvature = jax.jit(lambda x, v: jax.jvp(lambda x: jax.grad(masked.var)(x, mask), (x,), (v,)))
+    assert_close(curvature(x, v)[1], (v - v.mean()) / 100, 5e-7)
+
+
+@pytest.mark.parametrize("length", [7, 5000])
+def test_a_product_of_the_callers_is_rounded_once(length):
+    mask = np.arange(length) != 1
+    fused = jax.jit(lambda c, s, mask: evaluate(c * s, mask))
+    close = 1 + 3e-7 * np.random.default_rng(7).random(length)
+    for c in np.float32([np.full(length, 0.1), close]):
+        for s in np.float32([0.3, 1.7e8]):
+            for name, (value, gradient) in fused(c, s, mask).items():
+                expected, slope = oracles.reduce(name, c * s, mask)
+                assert_close(value, expected, 1e-6, name)
+                assert_close(gradient, slope, 1e-6, name)
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1e38])
+def test_a_constant_array_at_an_extreme_scale(scale):
+    x, mask = np.float32([1, 3, 2.5, 2, 3]) * np.float32(scale), np.arange(5) != 3
+    names = ("mean", "std", "max", "logsumexp")
+    for name, (value, gradient) in jax.jit(partial(evaluate, x, names=names))(mask).items():
+        expected, slope = oracles.reduce(name, x, mask)
+        assert_close(value, expected, 5e-7, name)
+        assert_close(gradient, slope, 5e-7, name)
 
 
 def test_a_variance_in_range_whose_sum_of_squares_is_not():

@@ -15,7 +15,7 @@ from tests.masked.oracles import assert_close, poisoned
     [
         ((12,), (12,), 5),
         ((12, 3), (12,), 4),
-        ((12, 3), (12, 3), 4),
+        ((120, 3), (120, 3), 2),
         ((0, 2), (0,), 2),
         ((3,), (), 0),
     ],
@@ -65,6 +65,41 @@ def test_long_segments(dtype):
     p = masked.segment_softmax(x[:length], ids[:length], 1)
     assert p.dtype == dtype
     assert_close(p, oracles.reduce("logsumexp", x[:length], True)[1], tolerance)
+
+
+@jax.jit
+def mean_weights_and_slope(x, ids, g):
+    p, pullback = jax.vjp(lambda x: masked.segment_softmax(x, ids, 1000), x)
+    return masked.segment_mean(x, ids, 1000), p, pullback(g)[0]
+
+
+@pytest.mark.parametrize("period", [1, 64])
+@pytest.mark.parametrize("case", ["equal", "offset", "ramp", "peaked"])
+def test_a_long_segment_among_short_ones_keeps_its_digits(case, period):
+    rng = np.random.default_rng(2)
+    position = np.arange(2**18)
+    ids = np.where(position % period == 0, 0, rng.integers(1, 1000, position.size))
+    x = {
+        "equal": np.full(ids.size, 0.1),
+        "offset": 1000 + rng.random(ids.size),
+        "ramp": position // 2**16 * 0.7,
+        "peaked": np.where(position == 0, 0, -19.0),
+    }[case].astype(np.float32)
+    g = np.where(position < 2**17, 0.1, 0.7).astype(np.float32)
+    mean, p, slope = map(np.asarray, mean_weights_and_slope(x, ids, g))
+    long, tolerance = ids == 0, 4 * np.finfo(np.float32).eps
+    w, g = oracles.reduce("logsumexp", x[long], True)[1], g[long].astype(float)
+    assert_close(mean[0], x[long].astype(float).mean(), tolerance)
+    assert_close(p[long], w, tolerance)
+    # The gradient carries the errors of two sums, and its terms cancel.
+    assert abs(slope[long] - w * (g - w @ g)).max() <= 2 * tolerance * (w * g).max()
+
+
+def test_no_weight_exceeds_one():
+    x = np.random.default_rng(3).uniform(-100, -20, (1000, 3)).astype(np.float32)
+    x[0], x[:, 0] = [0, -80, -90], 0
+    p = masked.segment_softmax(x.ravel(), np.arange(x.size) // 3, len(x))
+    np.testing.assert_array_equal(p[::3], 1)
 
 
 def test_ids_never_wrap():

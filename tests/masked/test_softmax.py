@@ -76,3 +76,19 @@ def test_integers_become_floats():
     p = masked.softmax(np.array([3, 9, 3], np.int8), np.array([1, 0, 1]))
     assert p.dtype == np.float32
     np.testing.assert_array_equal(p, [0.5, 0, 0.5])
+
+
+def test_a_product_of_the_callers_is_rounded_once():
+    c, s = np.float32(1 + 3e-7 * np.arange(7)), np.float32(1.7e7)
+    mask, ids = np.arange(7) != 1, np.zeros(7, int)
+
+    @jax.jit
+    def run(c, s, mask):
+        logs = masked.log_softmax(c * s, mask)
+        return masked.softmax(c * s, mask), masked.segment_softmax(c * s, ids, 1, mask=mask), logs
+
+    expected = oracles.reduce("logsumexp", c * s, mask)[1]
+    p, in_segment, logs = run(c, s, mask)
+    assert_close(p, expected, 5e-7)
+    assert_close(in_segment, expected, 5e-7)
+    assert_close(logs[mask], np.log(expected[mask]), 5e-7)

@@ -98,6 +98,31 @@ def test_shard_map_with_shared_data_and_split_masks():
     assert_close(jax.jit(jax.grad(total))(CLEAN[0], MASK), expected)
 
 
+def test_shard_map_with_split_data_and_a_shared_mask():
+    def local(x, mask):
+        return jax.lax.psum(loss(x[0], mask), "d")
+
+    total = jax.shard_map(local, mesh=mesh_of(), in_specs=(P("d"), P()), out_specs=P())
+    expected = [row_gradient(x, MASK[0]) for x in CLEAN]
+    assert_close(jax.jit(jax.grad(total))(CLEAN, MASK[0]), expected)
+
+
+@pytest.mark.parametrize("shared", [False, True], ids=["whole mask", "shared mask"])
+def test_export_with_symbolic_axes(shared):
+    def run(x, mask):
+        values = {name: getattr(masked, name)(x, mask, 0) for name in oracles.REDUCTIONS}
+        ids = jnp.arange(x.shape[0]) % 2
+        return values, masked.segment_mean(x, ids, 2, mask=mask)
+
+    mask = MASK[:1] if shared else MASK
+    shapes = jax.export.symbolic_args_specs((CLEAN, mask), ("n, d", "1, d" if shared else "n, d"))
+    values, means = jax.export.export(jax.jit(run))(*shapes).call(CLEAN, mask)
+    for name, value in values.items():
+        assert_close(value, oracles.reduce(name, CLEAN, mask, 0)[0][0], name=name)
+    members = [mask & (np.arange(4) % 2 == k)[:, None] for k in range(2)]
+    assert_close(means, [oracles.reduce("mean", CLEAN, m, 0)[0][0] for m in members])
+
+
 def test_forward_mode_ignores_tangents_of_padding(gradients):
     v = poisoned(CLEAN[::-1], MASK)
     slope = jax.jit(lambda x, m, v: jax.jvp(lambda x: scanned(x, m), (x,), (v,))[1])(X, MASK, v)
