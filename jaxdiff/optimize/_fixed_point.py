@@ -1,0 +1,112 @@
+"""The public `fixed_point`: checks its options, and joins the trace, the loop and the rule."""
+
+import numbers
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxdiff._inputs import is_concrete, static_integer
+from jaxdiff.optimize._fixed_point_cache import compiled
+from jaxdiff.optimize._fixed_point_rule import implicit_solver
+from jaxdiff.optimize._fixed_point_trace import trace_step
+
+
+class FixedPointResult(NamedTuple):
+    """What `fixed_point` returns.
+
+    Attributes:
+        value: The last iterate, with the structure of `init`.
+        success: Whether the iteration converged. If not, the derivatives of `value` are NaN.
+        residual: The last step's largest change, relative to the size of its leaf. It is infinite
+            if `value` is not finite, and has zero derivative.
+        steps: The number of iterations taken.
+    """
+
+    value: Any
+    success: jax.Array
+    residual: jax.Array
+    steps: jax.Array
+
+
+def fixed_point(
+    fun: Callable[..., Any], init: Any, *args: Any, tol: float | None = None, max_steps: int = 1000
+) -> FixedPointResult:
+    """Solves `x = fun(x, *args)` by iteration, and differentiates the solution implicitly.
+
+    Derivatives of any mode and order reach `args` and the values that `fun` closes over, and are
+    zero for `init`. Each costs a linear solve, by an iteration that converges at the rate of the
+    first. Memory does not grow with the number of steps.
+
+    If the iteration does not converge, `success` is False and derivatives are NaN. They are also
+    NaN if their own solve does not converge. A tangent or cotangent that is exactly zero gives
+    zero in either case, so a failed result can be masked out.
+
+    Args:
+        fun: A pure function whose iterates converge. It returns the structure, shapes and dtypes
+            of its first argument, and JAX can differentiate it in reverse mode.
+        init: The first iterate, a pytree of real or complex arrays. Python scalars and integers
+            take the dtype that `fun` gives them.
+        *args: Further arguments of `fun`. Arrays and Python floats among their leaves are traced.
+            Any other leaf, such as an integer, a string or a function, is passed as it is.
+        tol: The error to aim for, relative to the largest entry of each leaf. The default is
+            `eps ** 0.75` for the leaf's dtype: 6e-6 in float32, 2e-12 in float64.
+        max_steps: The most iterations, for the solution and for each linear solve. A contraction
+            of rate `r` needs about `log(tol) / log(r)`.
+
+    Returns:
+        A `FixedPointResult`: `value`, `success`, `residual` and `steps`.
+
+    Raises:
+        TypeError: If `fun` changes the structure or a dtype, or an option has the wrong type.
+        ValueError: If `fun` changes a shape, or an option is out of range.
+
+    Example:
+        >>> def root(a):
+        ...     return jd.optimize.fixed_point(lambda x: (x + a / x) / 2, 1.0).value
+        >>> print(root(4.0), jax.grad(root)(4.0), jax.hessian(root)(4.0))
+        2.0 0.25 -0.03125
+    """
+    if not callable(fun):
+        raise TypeError(
+            f"fixed_point: `fun` must be a function, got {type(fun).__name__}. "
+            "Call fixed_point(fun, init, *args)."
+        )
+    options = _checked_tol(tol), _checked_max_steps(max_steps)
+    step = trace_step(fun, init, args)
+    solve = compiled(implicit_solver, step, options)
+    value, *diagnostics = solve(jax.lax.stop_gradient(step.init), step.params)
+    return FixedPointResult(jax.tree.unflatten(step.tree, value), *diagnostics)
+
+
+def _checked_tol(tol: Any) -> float | None:
+    if tol is None:
+        return None
+    if isinstance(tol, jax.Array | np.ndarray) and is_concrete(tol) and tol.ndim == 0:
+        tol = tol.item()
+    if isinstance(tol, bool) or not isinstance(tol, numbers.Real):
+        raise TypeError(
+            f"fixed_point: `tol` must be a real number or None, got {tol!r}. Pass a Python float, "
+            "and make it static under jit."
+        )
+    if not 0 < float(tol) < 1:
+        raise ValueError(
+            f"fixed_point: `tol` is a relative error and must lie strictly between 0 and 1, got "
+            f"{tol}. Leave it out for a default that suits the dtype."
+        )
+    return float(tol)
+
+
+def _checked_max_steps(max_steps: Any) -> int:
+    count = static_integer(max_steps)
+    if count is None:
+        raise TypeError(
+            f"fixed_point: `max_steps` must be an integer, got {max_steps!r}. Pass a Python int, "
+            "and make it static under jit."
+        )
+    if count < 1:
+        raise ValueError(
+            f"fixed_point: `max_steps` must be at least 1, got {count}. Leave it out for 1000."
+        )
+    return count

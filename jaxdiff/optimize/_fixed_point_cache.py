@@ -1,0 +1,91 @@
+"""Spares eager calls a compilation, without ever running an outdated function.
+
+`jax.jit` looks its programs up by the function's identity, and so misses a change to a variable
+that the function closes over. Here the function is traced on every call, and the program is looked
+up by what that trace computes.
+"""
+
+import inspect
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+
+from jaxdiff._compat import is_staging, open_jaxpr
+from jaxdiff._rule.traced import TraceCache
+from jaxdiff.optimize._fixed_point_trace import Step
+
+# Beside a jaxpr, these hold a derivative rule: a Python object that is new in every trace.
+_WITH_RULE = {"custom_jvp_call", "custom_vjp_call", "jaxdiff_call"}
+
+
+class _Programs(TraceCache[Callable[..., Any]]):
+    _SIZE = 32  # No function owns this cache, so only its size frees an entry.
+
+
+_programs = _Programs()
+
+
+def compiled(
+    build: Callable[..., Callable[..., Any]], step: Step, options: tuple[Any, ...]
+) -> Callable[..., Any]:
+    """Returns `build(step.jaxpr, *options)`, jitted and cached unless a trace will compile it."""
+    if is_staging():
+        return build(step.jaxpr, *options)
+    # Rules cannot be compared, so a program that has one serves only the function it came from.
+    owner = _reference(step.fun), tuple(map(_key_of_static, step.static))
+    key = build, options, _key_of_jaxpr(step.jaxpr, owner)
+    return _programs.get(key, (), lambda: jax.jit(build(step.jaxpr, *options)))
+
+
+def _reference(fun: Callable[..., Any]) -> Any:
+    """Weak where possible, because a closure may hold tracers and large arrays."""
+    try:
+        return weakref.WeakMethod(fun) if inspect.ismethod(fun) else weakref.ref(fun)
+    except TypeError:
+        return fun
+
+
+def _key_of_static(leaf: Any) -> Any:
+    return _reference(leaf) if callable(leaf) else leaf
+
+
+def _key_of_jaxpr(jaxpr: Jaxpr, owner: Any) -> Hashable:
+    """Equal for two jaxprs only if they compute the same function of their constants and inputs."""
+    inputs = [*jaxpr.constvars, *jaxpr.invars]
+    numbers = {var: i for i, var in enumerate(inputs)}
+
+    def operand(atom: Any) -> Hashable:
+        return (atom.aval, _key(atom.val, owner)) if isinstance(atom, Literal) else numbers[atom]
+
+    equations = []
+    for n, eqn in enumerate(jaxpr.eqns):
+        params = eqn.params
+        if eqn.primitive.name in _WITH_RULE:
+            params = {k: v if _is_jaxpr(v) else owner for k, v in params.items()}
+        settings = tuple((k, _key(v, owner)) for k, v in params.items())
+        equations.append((eqn.primitive, settings, eqn.ctx, *map(operand, eqn.invars)))
+        numbers.update((var, (n, i)) for i, var in enumerate(eqn.outvars))  # type: ignore[misc]
+    types = tuple(var.aval for var in inputs)
+    return len(jaxpr.constvars), types, tuple(equations), tuple(map(operand, jaxpr.outvars))
+
+
+def _is_jaxpr(value: Any) -> bool:
+    return isinstance(value, Jaxpr | ClosedJaxpr)
+
+
+def _key(value: Any, owner: Any) -> Any:
+    if _is_jaxpr(value):
+        jaxpr, consts = open_jaxpr(value)
+        return _key_of_jaxpr(jaxpr, owner), _key(tuple(consts), owner)
+    if isinstance(value, tuple | list):
+        return tuple(_key(item, owner) for item in value)
+    if isinstance(value, jax.Array):
+        return jax.Array, id(value)  # The cached program keeps it alive, so the id stays its own.
+    if isinstance(value, np.ndarray | np.generic | float | complex):
+        array = np.asarray(value)
+        return array.dtype, array.shape, array.tobytes()  # Bytes tell -0.0 from 0.0, and match NaN.
+    return value
