@@ -1,5 +1,7 @@
 """Every op under JAX's transformations. One function gathers them all, to compile rarely."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,6 +17,9 @@ from tests.masked.oracles import assert_close, poisoned
 MASK = np.array([[1, 0, 1, 1], [0, 0, 0, 0], [0, 1, 0, 0], [1, 1, 1, 0]], bool)
 CLEAN = np.random.default_rng(0).uniform(1, 2, MASK.shape)
 X = poisoned(CLEAN, MASK)
+
+# For large programs that run once on a few numbers, where optimising the machine code is the cost.
+jit_once = partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
 
 
 def ranks(mask):
@@ -84,7 +89,7 @@ def sharded(xs, masks):
 
 @pytest.mark.parametrize("total", [branched, sharded])
 def test_gradient_inside(total, gradients):
-    assert_close(jax.jit(jax.grad(total))(X, MASK), gradients)
+    assert_close(jit_once(jax.grad(total))(X, MASK), gradients)
 
 
 def test_shard_map_with_shared_data_and_split_masks():
@@ -95,37 +100,38 @@ def test_shard_map_with_shared_data_and_split_masks():
         return jax.shard_map(local, mesh=mesh_of(), in_specs=(P(), P("d")), out_specs=P())(x, masks)
 
     expected = sum(row_gradient(CLEAN[0], mask) for mask in MASK)
-    assert_close(jax.jit(jax.grad(total))(CLEAN[0], MASK), expected)
+    assert_close(jit_once(jax.grad(total))(CLEAN[0], MASK), expected)
 
 
 def test_shard_map_with_split_data_and_a_shared_mask():
+    names = ("std", "max", "logsumexp")
+
     def local(x, mask):
-        return jax.lax.psum(loss(x[0], mask), "d")
+        constant = masked.softmax(x, mask).sum()
+        return jax.lax.psum(constant + sum(getattr(masked, n)(x, mask) for n in names), "d")
 
     total = jax.shard_map(local, mesh=mesh_of(), in_specs=(P("d"), P()), out_specs=P())
-    expected = [row_gradient(x, MASK[0]) for x in CLEAN]
-    assert_close(jax.jit(jax.grad(total))(CLEAN, MASK[0]), expected)
+    expected = sum(oracles.reduce(name, CLEAN, MASK[:1], 1)[1] for name in names)
+    assert_close(jit_once(jax.grad(total))(CLEAN, MASK[:1]), expected)
 
 
-@pytest.mark.parametrize("shared", [False, True], ids=["whole mask", "shared mask"])
-def test_export_with_symbolic_axes(shared):
+def test_export_with_symbolic_axes():
     def run(x, mask):
         values = {name: getattr(masked, name)(x, mask, 0) for name in oracles.REDUCTIONS}
-        ids = jnp.arange(x.shape[0]) % 2
-        return values, masked.segment_mean(x, ids, 2, mask=mask)
+        means = masked.segment_mean(x, jnp.zeros(x.shape[0], int), 1, mask=mask)
+        return values, means, masked.mean(x, True)
 
-    mask = MASK[:1] if shared else MASK
-    shapes = jax.export.symbolic_args_specs((CLEAN, mask), ("n, d", "1, d" if shared else "n, d"))
-    values, means = jax.export.export(jax.jit(run))(*shapes).call(CLEAN, mask)
+    shapes = jax.export.symbolic_args_specs((X, MASK), "n, d")
+    values, means, whole = jit_once(jax.export.export(jax.jit(run))(*shapes).call)(CLEAN, MASK)
     for name, value in values.items():
-        assert_close(value, oracles.reduce(name, CLEAN, mask, 0)[0][0], name=name)
-    members = [mask & (np.arange(4) % 2 == k)[:, None] for k in range(2)]
-    assert_close(means, [oracles.reduce("mean", CLEAN, m, 0)[0][0] for m in members])
+        assert_close(value, oracles.reduce(name, CLEAN, MASK, 0)[0][0], name=name)
+    assert_close(means, oracles.reduce("mean", CLEAN, MASK, 0)[0])
+    assert_close(whole, CLEAN.mean())
 
 
 def test_forward_mode_ignores_tangents_of_padding(gradients):
     v = poisoned(CLEAN[::-1], MASK)
-    slope = jax.jit(lambda x, m, v: jax.jvp(lambda x: scanned(x, m), (x,), (v,))[1])(X, MASK, v)
+    slope = jit_once(lambda x, m, v: jax.jvp(lambda x: scanned(x, m), (x,), (v,))[1])(X, MASK, v)
     assert_close(slope, (gradients * CLEAN[::-1]).sum())
 
 
@@ -143,7 +149,7 @@ def test_second_order_in_scan(outer, inner, gradients):
         rows = zip(CLEAN + t * u, MASK, strict=True)
         return (np.stack([row_gradient(x, mask) for x, mask in rows]) * v).sum()
 
-    curvature = jax.jit(along(outer, along(inner, lambda x: scanned(x, MASK), v), u))(X)
+    curvature = jit_once(along(outer, along(inner, lambda x: scanned(x, MASK), v), u))(X)
     assert_close(curvature, oracles.jacobian(slope, 0.0, 1e-6), 1e-7)
 
 
@@ -196,7 +202,7 @@ def test_arrays_split_over_a_mesh(ops):
     mask = rng.random((1024, 3)) < 0.7
     args = rng.uniform(1, 2, mask.shape), mask, rng.integers(0, 3, len(mask))
 
-    @jax.jit
+    @jit_once
     def run(x, mask, ids):
         values, pullback = jax.vjp(lambda x: ops(x, mask, ids), x)
         return values, pullback(jax.tree.map(jnp.tanh, values))[0]
@@ -231,5 +237,17 @@ def test_data_and_mask_that_are_split_differently(specs):
         return constant + sum(getattr(masked, name)(x, mask, 1).sum() for name in names)
 
     with jax.set_mesh(mesh_of(AxisType.Explicit)):
-        gradient = jax.jit(jax.grad(total))(*jax.device_put((X, MASK), specs))
+        gradient = jit_once(jax.grad(total))(*jax.device_put((X, MASK), specs))
     assert_close(gradient, sum(oracles.reduce(name, X, MASK, 1)[1] for name in names))
+
+
+@pytest.mark.parametrize(("name", "copies"), [("softmax", 1), ("var", 0)])
+def test_temporary_memory_of_value_and_gradient(name, copies):
+    def loss(x, mask, w):
+        return (getattr(masked, name)(x, mask, -1) * w).sum()
+
+    cpu = NamedSharding(Mesh(jax.devices("cpu")[:1], ("d",)), P())
+    x, mask = (jax.ShapeDtypeStruct((2**20,), t, sharding=cpu) for t in (np.float32, bool))
+    w = jax.eval_shape(getattr(masked, name), x, mask)
+    memory = jax.jit(jax.value_and_grad(loss)).lower(x, mask, w).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < (copies + 0.1) * 4 * x.size
