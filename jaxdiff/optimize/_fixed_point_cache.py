@@ -5,8 +5,6 @@ that the function closes over. Here the function is traced on every call, and th
 up by what that trace computes.
 """
 
-import inspect
-import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -35,40 +33,28 @@ def compiled(
     """Returns `build(step.jaxpr, *options)`, jitted and cached unless a trace will compile it."""
     if is_staging():
         return build(step.jaxpr, *options)
-    # Rules cannot be compared, so a program that has one serves only the function it came from.
-    owner = _reference(step.fun), tuple(map(_key_of_static, step.static))
-    key = build, options, _key_of_jaxpr(step.jaxpr, owner)
+    # Rules compare by identity alone, so they are left out where nothing can differentiate them.
+    rules = any(isinstance(p, jax.core.Tracer) for p in step.params)
+    key = build, options, rules, _key_of_jaxpr(step.jaxpr, rules)
     return _programs.get(key, (), lambda: jax.jit(build(step.jaxpr, *options)))
 
 
-def _reference(fun: Callable[..., Any]) -> Any:
-    """Weak where possible, because a closure may hold tracers and large arrays."""
-    try:
-        return weakref.WeakMethod(fun) if inspect.ismethod(fun) else weakref.ref(fun)
-    except TypeError:
-        return fun
-
-
-def _key_of_static(leaf: Any) -> Any:
-    return _reference(leaf) if callable(leaf) else leaf
-
-
-def _key_of_jaxpr(jaxpr: Jaxpr, owner: Any) -> Hashable:
+def _key_of_jaxpr(jaxpr: Jaxpr, rules: bool) -> Hashable:
     """Equal for two jaxprs only if they compute the same function of their constants and inputs."""
     inputs = [*jaxpr.constvars, *jaxpr.invars]
-    numbers = {var: i for i, var in enumerate(inputs)}
+    numbers: dict[Any, Hashable] = {var: i for i, var in enumerate(inputs)}
 
     def operand(atom: Any) -> Hashable:
-        return (atom.aval, _key(atom.val, owner)) if isinstance(atom, Literal) else numbers[atom]
+        return (atom.aval, _key(atom.val, rules)) if isinstance(atom, Literal) else numbers[atom]
 
     equations = []
     for n, eqn in enumerate(jaxpr.eqns):
         params = eqn.params
-        if eqn.primitive.name in _WITH_RULE:
-            params = {k: v if _is_jaxpr(v) else owner for k, v in params.items()}
-        settings = tuple((k, _key(v, owner)) for k, v in params.items())
+        if eqn.primitive.name in _WITH_RULE and not rules:
+            params = {k: v for k, v in params.items() if _is_jaxpr(v)}
+        settings = tuple((k, _key(v, rules)) for k, v in params.items())
         equations.append((eqn.primitive, settings, eqn.ctx, *map(operand, eqn.invars)))
-        numbers.update((var, (n, i)) for i, var in enumerate(eqn.outvars))  # type: ignore[misc]
+        numbers.update((var, (n, i)) for i, var in enumerate(eqn.outvars))
     types = tuple(var.aval for var in inputs)
     return len(jaxpr.constvars), types, tuple(equations), tuple(map(operand, jaxpr.outvars))
 
@@ -77,12 +63,12 @@ def _is_jaxpr(value: Any) -> bool:
     return isinstance(value, Jaxpr | ClosedJaxpr)
 
 
-def _key(value: Any, owner: Any) -> Any:
+def _key(value: Any, rules: bool) -> Any:
     if _is_jaxpr(value):
         jaxpr, consts = open_jaxpr(value)
-        return _key_of_jaxpr(jaxpr, owner), _key(tuple(consts), owner)
+        return _key_of_jaxpr(jaxpr, rules), _key(tuple(consts), rules)
     if isinstance(value, tuple | list):
-        return tuple(_key(item, owner) for item in value)
+        return tuple(_key(item, rules) for item in value)
     if isinstance(value, jax.Array):
         return jax.Array, id(value)  # The cached program keeps it alive, so the id stays its own.
     if isinstance(value, np.ndarray | np.generic | float | complex):

@@ -171,6 +171,10 @@ def _review(fun: Map, criterion: Criterion, state: _State) -> _State:
     vanishes = faded & decays & (size < state.reviewed)
     # The ceiling keeps a jump in `fun` from passing for noise.
     noise = jnp.minimum(criterion.largest(_minus(shaken, x)), jnp.max(tol * size))
+
+    # Rounding can sustain a slowly damped oscillation, at many times its own size. This ends it.
+    close = state.residual <= eps**0.5
+    x = [jnp.where(close, new + (old - new) / 2, new) for new, old in zip(x, previous, strict=True)]
     return state._replace(
         x=[jnp.where(vanishes[i], jnp.zeros_like(leaf), leaf) for i, leaf in enumerate(x)],
         reviewed=size,

@@ -25,8 +25,6 @@ class Step(NamedTuple):
     params: list[Any]
     init: Arrays
     tree: Any
-    fun: Callable[..., Any]
-    static: tuple[Any, ...]  # The leaves of `args` that are not traced.
 
 
 def apply(jaxpr: Jaxpr, params: list[Any], x: Arrays) -> Arrays:
@@ -71,8 +69,7 @@ def trace_step(fun: Callable[..., Any], init: Any, args: tuple[Any, ...]) -> Ste
         )
     jaxpr, consts = open_jaxpr(closed)
     x = [lax.convert_element_type(leaf, leaf.dtype) for leaf in x]
-    static = tuple(leaf for leaf, t in zip(leaves, traced, strict=True) if not t)
-    return Step(_without(jaxpr, consts), [*consts, *dynamic], x, tree, fun, static)
+    return Step(_without(jaxpr, consts), [*consts, *dynamic], x, tree)
 
 
 def _without(jaxpr: Jaxpr, consts: Any) -> Jaxpr:
