@@ -67,7 +67,7 @@ def _sum_series(jacobian: Map, b: Arrays, criterion: Criterion) -> Arrays:
     size = jnp.max(criterion.largest(b))
     # A tiny b is scaled up, or its steps would underflow to zero and look converged.
     lowest = max(int(jnp.finfo(leaf.dtype).minexp) for leaf in b)
-    exponent = jnp.clip(exponent_of(size), lowest, 0)
+    exponent = jnp.clip(exponent_of(size) - lowest // 3, lowest, 0)
 
     def scaled(x: Arrays, exponent: jax.Array) -> Arrays:
         return [times(leaf, power_of_two(exponent).astype(leaf.real.dtype)) for leaf in x]

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Jaxpr
+from jax.interpreters import ad
 
 from jaxdiff._entrywise import times
 from jaxdiff._rule import custom_vjp
@@ -45,7 +46,7 @@ def implicit_solver(jaxpr: Jaxpr, tol: float | None, max_steps: int) -> Callable
         x, success, params, moving = residuals
         chosen = [p is not None for p in moving]
         moving = [p for p in moving if p is not None]
-        g = list(map(jax.interpreters.ad.instantiate_zeros, cotangents[0]))
+        g = list(map(ad.instantiate_zeros, cotangents[0]))
         _, by_x = jax.vjp(functools.partial(fun, params), x)
         _, by_params = jax.vjp(lambda p: fun(replaced(params, chosen, p), x), moving)
         (found,) = by_params(solve_linear(by_x, only_if(success, g), criterion))

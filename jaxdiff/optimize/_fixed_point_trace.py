@@ -47,6 +47,7 @@ def trace_step(fun: Callable[..., Any], init: Any, args: tuple[Any, ...]) -> Ste
 
     def flat(dynamic: list[Any], x: Arrays) -> Arrays:
         args = jax.tree.unflatten(args_tree, replaced(leaves, traced, dynamic))
+        structure: Any
         results, structure = jax.tree.flatten(fun(jax.tree.unflatten(tree, x), *args))
         if structure != tree:
             raise TypeError(
@@ -69,10 +70,10 @@ def trace_step(fun: Callable[..., Any], init: Any, args: tuple[Any, ...]) -> Ste
         )
     jaxpr, consts = open_jaxpr(closed)
     x = [lax.convert_element_type(leaf, leaf.dtype) for leaf in x]
-    return Step(_without(jaxpr, consts), [*consts, *dynamic], x, tree)
+    return Step(_without_consts(jaxpr, consts), [*consts, *dynamic], x, tree)
 
 
-def _without(jaxpr: Jaxpr, consts: Any) -> Jaxpr:
+def _without_consts(jaxpr: Jaxpr, consts: Any) -> Jaxpr:
     """From JAX 0.11 a jaxpr holds its constants, and a cached one must keep no tracer alive."""
     return jaxpr.replace(consts=None) if consts and hasattr(jaxpr, "consts") else jaxpr
 

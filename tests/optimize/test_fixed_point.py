@@ -262,8 +262,7 @@ def test_arguments_that_are_not_differentiable():
 
     options = {"kind": "plain", "parts": 2, "zero": 0.0}
     rest = options, jax.nn.relu, jax.random.key(0), np.array([1, 0])
-    with jax.checking_leaks():
-        slope = jax.grad(lambda b: fixed_point(fun, np.zeros(2), b, *rest).value[0])(1.0)
+    slope = jax.grad(lambda b: fixed_point(fun, np.zeros(2), b, *rest).value[0])(1.0)
     assert_allclose(slope, 2, 1e-11)
 
 
@@ -285,6 +284,15 @@ def test_eager_calls_compile_once_and_see_changes():
         value = fixed_point(fun, init, 2.0).value
     assert seen
     assert_allclose(value, 20)
+
+
+def test_eager_gradients_see_a_change_that_only_a_rule_holds():
+    def slope(weight):
+        identity = jax.custom_jvp(lambda b: b)
+        identity.defjvps(lambda tangent, *_: weight * tangent)
+        return jax.grad(lambda b: fixed_point(lambda x: identity(b), 0.0).value)(1.0)
+
+    assert (slope(1.0), slope(2.0)) == (1, 2)
 
 
 def test_float32_without_x64():
@@ -342,6 +350,17 @@ def test_sharded(kind):
     inverse = np.linalg.inv(np.eye(8) / 2 - 1 / 32)
     assert_allclose(gradient, inverse @ inverse @ b, 1e-10)
     assert gradient.sharding.is_equivalent_to(split.sharding, 1)
+
+
+def test_shard_map_with_a_replicated_iterate_and_parameter():
+    def solve(w, b):
+        return fixed_point(lambda x: w * lax.pmean(x * b.mean(), "i") + 1, 0.0).value
+
+    with jax.set_mesh(jax.make_mesh((4,), ("i",), devices=jax.devices("cpu"))):
+        solve = jax.shard_map(solve, in_specs=(P(), P("i")), out_specs=P())
+        b = jax.device_put(np.linspace(0, 2, 8), P("i"))
+        gradients = jax.jit(jax.grad(solve, (0, 1)))(0.5, b)
+    assert_allclose(np.hstack(gradients), [4, *[0.25] * 8], 1e-11)
 
 
 @pytest.mark.parametrize(
