@@ -40,7 +40,7 @@ OPS = {
 }
 NOT_OPS = {
     *("custom_vjp", "jit", "check_placement", "to_device"),
-    *("Finding", "PlacementError", "Report", "masked", "testing"),
+    *("Finding", "PlacementError", "Report", "masked", "optimize", "testing"),
 }
 
 
@@ -54,7 +54,7 @@ def with_derivatives(op):
 
 @functools.cache
 def in_double_precision(name):
-    return jax.jit(OPS[name])(X.astype(float), MASK, IDS)
+    return jax.jit(with_derivatives(OPS[name]))(X.astype(float), MASK, IDS)
 
 
 def test_no_public_op_is_left_out():
@@ -73,7 +73,9 @@ def test_results_stay_on_the_device_and_match_double_precision(name, device):
     results = jd.jit(run, device=device)(*jd.to_device((X, MASK, IDS), device))
     expected = in_double_precision(name)
     assert all(x.devices() == {device} for x in jax.tree.leaves(results))
-    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-6), results[0], expected)
+    jax.tree.map(
+        lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-5, atol=1e-5), results, expected
+    )
 
 
 @pytest.mark.parametrize("name", OPS)

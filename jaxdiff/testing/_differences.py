@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-# For a step h, f(h) - f(-h) and the size of f there, for each of several functions f.
+# For a step h, f(h) - f(-h) and the rounding error of f there, for each of several functions f.
 Difference = Callable[[float], tuple[np.ndarray, np.ndarray]]
 
 # An estimate with a smaller relative error than this is told apart from noise.
@@ -27,7 +27,7 @@ class Estimate(NamedTuple):
 def quick(difference: Difference, scale: float, eps: float) -> list[Estimate]:
     """One estimate for each function, at the step that suits most. Its error is rounding alone."""
     step = _power_of_two(scale * eps**0.2 / 4)
-    slopes, noise = _extrapolated(difference, np.array([step, 2 * step]), eps)
+    slopes, noise = _extrapolated(difference, np.array([step, 2 * step]))
     return list(map(Estimate, slopes[0], noise[0]))
 
 
@@ -38,12 +38,12 @@ def careful(difference: Difference, scale: float, reach: float, eps: float) -> l
         difference: The functions.
         scale: The size of the variable. Steps start near its rounding error.
         reach: The largest step that may help.
-        eps: The precision of the arithmetic.
+        eps: The variable's precision.
     """
     first = _power_of_two(scale * (eps if eps > 1e-8 else eps**0.75))
-    last = min(max(reach, scale), scale * 2.0**24) / 2
+    last = min(max(reach, scale), scale * 2.0**64) / 2
     steps = first * 2.0 ** np.arange(max(5, 1 + int(math.log2(last / first))))
-    slopes, noise = _extrapolated(difference, steps, eps)
+    slopes, noise = _extrapolated(difference, steps)
     return [
         _supported(steps[:-1], column, bars, scale)
         for column, bars in zip(slopes.T, noise.T, strict=True)
@@ -55,12 +55,10 @@ def _power_of_two(x: float) -> float:
     return 2.0 ** math.floor(math.log2(x))
 
 
-def _extrapolated(
-    difference: Difference, steps: np.ndarray, eps: float
-) -> tuple[np.ndarray, np.ndarray]:
+def _extrapolated(difference: Difference, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Fourth-order slopes from each step and its double, and their rounding errors."""
-    changes, sizes = map(np.array, zip(*map(difference, steps), strict=True))
-    central, noise = changes / (2 * steps[:, None]), eps * sizes / steps[:, None]
+    changes, roundings = map(np.array, zip(*map(difference, steps), strict=True))
+    central, noise = changes / (2 * steps[:, None]), roundings / steps[:, None]
     return (4 * central[:-1] - central[1:]) / 3, noise[:-1]
 
 
@@ -83,6 +81,10 @@ def _supported(
 
     # A plateau among the far steps may be an asymptote, so it counts only if it is the first.
     plateaus = list(_runs(errors < _RESOLVED * np.abs(slopes)))
+    for run in plateaus:
+        # Longer steps may cross kinks, and then drift from what shorter ones have shown.
+        drift = np.abs(slopes[run, None] - slopes[run]) - errors[run]
+        errors[run] = np.maximum(errors[run], np.tril(drift).max(axis=1))
     found = [best(run) for i, run in enumerate(plateaus) if i == 0 or near[run[0]]]
     # Before any plateau, the function is flat or lost in noise. Only a kink contradicts that.
     before = np.flatnonzero(near[: plateaus[0][0] if plateaus else None])

@@ -6,9 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+# The tangent or cotangent of a single number. With 1, a rule that ignores it would pass.
+WEIGHT = -0.75
+
 
 class Direction(NamedTuple):
-    """A move by ±1 or ±i of one entry, or of several entries of similar size."""
+    """A move by 1 or i of one entry, or of several entries of similar size."""
 
     indices: np.ndarray
     signs: np.ndarray
@@ -37,15 +40,16 @@ def directions(values: np.ndarray, most: int, rng: np.random.Generator) -> list[
     finite = np.flatnonzero(np.isfinite(sizes))  # Padding may be NaN or infinite, and cannot move.
     if not finite.size:
         return []
-    # An entry that is zero, or tiny by chance, has no scale of its own.
-    floor = typical_size(values) / 1024 if sizes[finite].any() else 1.0
+    sizes = np.where(sizes == 0, typical_size(values), sizes)
     groups = np.array_split(
         finite[np.argsort(sizes[finite], kind="stable")], min(most, finite.size)
     )
     found = []
     for group in sorted(map(np.sort, groups), key=min):
-        signs = np.append(1.0, rng.choice([-1.0, 1.0], len(group) - 1))
-        scale = float(max(sizes[group].max(), floor))
+        scale = float(sizes[group].max())
+        # Each entry moves in proportion to its size, and so stays on its side of zero.
+        signs = np.exp2(np.round(np.log2(sizes[group] / scale)))
+        signs[1:] *= rng.choice([-1.0, 1.0], len(group) - 1)
         units: list[Any] = [1, 1j] if np.iscomplexobj(values) else [1]
         found += [Direction(group, unit * signs, scale) for unit in units]
     return found
@@ -73,6 +77,6 @@ def placed_like(x: jax.Array, values: np.ndarray) -> jax.Array:
 def random_like(x: jax.Array, rng: np.random.Generator, scale: float = 1.0) -> jax.Array:
     """Random weights that are all well away from zero, so that no entry goes unchecked."""
     if x.size == 1 and not jnp.iscomplexobj(x):
-        return placed_like(x, np.full(x.shape, scale))
+        return placed_like(x, np.full(x.shape, WEIGHT * scale))
     parts = rng.uniform(0.5, 1, (2, *x.shape)) * rng.choice([-scale, scale], (2, *x.shape))
     return placed_like(x, parts[0] + 1j * parts[1] if jnp.iscomplexobj(x) else parts[0])

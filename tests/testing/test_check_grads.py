@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax import lax
 
@@ -105,6 +106,63 @@ def test_a_rule_that_is_wrong_only_at_second_order(custom_vjp, dtype):
     check_grads(f, (draw(3, dtype),), order=1)
     with pytest.raises(AssertionError, match=r"-over-reverse mode, order 2.*args\[0\]"):
         check_grads(f, (draw(3, dtype),))
+
+
+@pytest.mark.parametrize("misuse", [lambda g: 1, lambda g: g * g, lambda g: 1 / g, jnp.abs])
+def test_a_rule_that_misuses_its_cotangent_or_tangent(misuse):
+    f = jax.custom_vjp(lambda x: jnp.sum(x**2))
+    f.defvjp(lambda x: (f(x), x), lambda x, g: (2 * x * misuse(g),))
+    with pytest.raises(AssertionError, match="reverse mode, order 1"):
+        check_grads(f, (draw(3),))
+    square = jax.custom_jvp(lambda x: x**2)
+    square.defjvp(lambda x, t: (x[0] ** 2, 2 * x[0] * jnp.abs(t[0])))
+    with pytest.raises(AssertionError, match="forward mode, order 1"):
+        check_grads(square, (0.3,))
+
+
+@pytest.mark.parametrize("offset", [5, np.nan])
+def test_a_rule_that_returns_another_value(offset):
+    f = jax.custom_vjp(lambda x: jnp.sin(x))
+    f.defvjp(lambda x: (jnp.sin(x) + offset, x), lambda x, g: (g * jnp.cos(x),))
+    with pytest.raises(AssertionError, match=r"the rule gives .* but the function gives"):
+        check_grads(f, (draw(3),))
+
+
+def test_a_small_wrong_entry_beside_ordinary_ones():
+    for dtype, small in (("f4", 1e-4), ("f8", 1e-7)):
+        f = with_gradient(jnp.square, lambda g: g.at[0].set(0), jax.custom_vjp)
+        with pytest.raises(AssertionError, match=r"args\[0\]\[0\]"):
+            check_grads(f, (np.array([small, 1, 2], dtype),))
+
+
+def test_a_coarse_result_does_not_excuse_the_others():
+    f = with_gradient(jnp.sin, lambda g: 1.05 * g)
+    with pytest.raises(AssertionError):
+        check_grads(lambda x: (f(x), jnp.ones((), jnp.bfloat16)), (draw(3, "f4"),))
+
+
+def test_a_gradient_that_only_single_precision_gets_wrong():
+    f = jax.custom_vjp(lambda y: 1e25 / y)
+    f.defvjp(lambda y: (f(y), y), lambda y, g: (-g * 1e25 / lax.optimization_barrier(y * y),))
+    with pytest.raises(AssertionError, match="is 0, but"):
+        check_grads(f, (np.float32(1e25),), order=1)
+
+
+HARD = {
+    "many kinks": (lambda w: jax.nn.relu(draw((64, 8), "f4") @ w).mean(), draw((8, 16)) / 3),
+    "saturated": (lambda z: jax.nn.log_softmax(z)[1], [0.0, 20]),
+    "log cosh": (optax.log_cosh, [1e-6, 2e-6]),
+    "cancelled": (lambda x: 1 - jnp.cos(x), 1e-6),
+    "tiny probability": (lambda p: -(p * jnp.log(p)).sum(), [0.27, 0.73, 4e-12]),
+    "twelve decades": (lambda x: jnp.log(x).sum(), np.logspace(-6, 6, 300)),
+}
+
+
+@pytest.mark.parametrize("name", HARD)
+def test_right_rules_that_single_precision_barely_resolves(name):
+    fun, x = HARD[name]
+    with jax.enable_x64(False):
+        check_grads(fun, (np.asarray(x, "f4"),), order=2 if np.max(np.abs(x)) < 1 else 1)
 
 
 def test_third_order():
