@@ -6,6 +6,8 @@ nav:
   - norms.md
   - masks.md
   - placement.md
+  - optimize.md
+  - fixed_point.md
   - rules.md
   - testing.md
   - doctor.md

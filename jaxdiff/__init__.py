@@ -27,6 +27,7 @@ _HOMES = {
     "max_abs": "_norms",
     "norm": "_norms",
     "normalize": "_norms",
+    "optimize": "optimize",
     "squared_norm": "_norms",
     "testing": "testing",
     "to_device": "_placement",
@@ -34,6 +35,7 @@ _HOMES = {
 
 if _typing.TYPE_CHECKING:
     from jaxdiff import masked as masked
+    from jaxdiff import optimize as optimize
     from jaxdiff import testing as testing
     from jaxdiff._jaxpr import Finding as Finding
     from jaxdiff._jaxpr import Report as Report

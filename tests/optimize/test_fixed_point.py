@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxdiff as jd
-from jaxdiff.optimize._fixed_point import fixed_point
+from jaxdiff.optimize import fixed_point
 
 
 @pytest.fixture(autouse=True, scope="module")

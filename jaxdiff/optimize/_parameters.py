@@ -1,0 +1,89 @@
+"""Which leaves of a pytree are parameters, and those leaves as one real vector."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxdiff._inputs import common_dtype, working_dtype
+
+
+def is_parameter(leaf: Any) -> bool:
+    if isinstance(leaf, jax.Array | np.ndarray | np.generic):
+        return jnp.issubdtype(leaf.dtype, jnp.inexact)
+    return isinstance(leaf, float | complex)
+
+
+def parameters(op: str, tree: Any) -> Any:
+    """`tree` with arrays for its real and complex leaves, and `None` for the rest."""
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        if type(leaf) is int:
+            raise TypeError(
+                f"{op}: params{jax.tree_util.keystr(path)} is the integer {leaf}. Write {leaf}.0 "
+                "to optimise it, or keep it out of the parameters."
+            )
+    found = jax.tree.map(lambda x: jnp.asarray(x) if is_parameter(x) else None, tree)
+    if not any(x.size for x in jax.tree.leaves(found)):
+        raise TypeError(
+            f"{op}: the parameters hold no real or complex entry. Convert integers with "
+            "`.astype(float)`."
+        )
+    return found
+
+
+def filled(found: Any, tree: Any) -> Any:
+    """`found`, with the leaves of `tree` back in place of `None`."""
+    return jax.tree.map(
+        lambda x, y: y if x is None else x, found, tree, is_leaf=lambda x: x is None
+    )
+
+
+def real_dtype(tree: Any) -> np.dtype:
+    """The real dtype that the leaves promote to, which a loss of them has by default."""
+    return jnp.finfo(common_dtype(*jax.tree.leaves(tree))).dtype
+
+
+def conjugate(tree: Any) -> Any:
+    return jax.tree.map(jnp.conj, tree)
+
+
+class Layout:
+    """Lays parameters end to end, a complex leaf as its real and then its imaginary parts.
+
+    Checkpoints hold vectors in this order, so it must not change.
+    """
+
+    def __init__(self, params: Any) -> None:
+        self._leaves, self._tree = jax.tree.flatten(params)
+        self.dtype = working_dtype(real_dtype(params))
+        self._sizes = [x.size * (1 + jnp.iscomplexobj(x)) for x in self._leaves]
+        self.size = sum(self._sizes)
+
+    def flatten(self, tree: Any) -> jax.Array:
+        leaves = [jnp.asarray(x) for x in jax.tree.leaves(tree) if is_parameter(x)]
+        if (got := _shapes(leaves)) != (expected := _shapes(self._leaves)):
+            raise ValueError(
+                f"bfgs: got a gradient with leaves of shapes {got}, for parameters of shapes "
+                f"{expected}. Differentiate with respect to exactly the parameters that you pass."
+            )
+        parts = [
+            part.ravel().astype(self.dtype)
+            for x, like in zip(leaves, self._leaves, strict=True)
+            for part in ((x.real, x.imag) if jnp.iscomplexobj(like) else (x.real,))
+        ]
+        return jnp.concatenate(parts)
+
+    def unflatten(self, vector: jax.Array) -> Any:
+        leaves = []
+        for part, like in zip(lax.split(vector, self._sizes), self._leaves, strict=True):
+            if jnp.iscomplexobj(like):
+                part = lax.complex(part[: like.size], part[like.size :])
+            leaves.append(part.reshape(like.shape).astype(like.dtype))
+        return jax.tree.unflatten(self._tree, leaves)
+
+
+def _shapes(leaves: Sequence[jax.Array]) -> list[tuple[int, ...]]:
+    return [x.shape for x in leaves]

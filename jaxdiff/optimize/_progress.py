@@ -1,0 +1,42 @@
+"""A progress bar that a compiled loop drives."""
+
+from typing import Any
+
+import jax
+
+
+class Progress:
+    """Opens a bar at a run's first step and closes it at the end, on every run of the program."""
+
+    def __init__(self) -> None:
+        self._bar: Any = None
+
+    def show(
+        self, steps: jax.Array, total: jax.Array, value: jax.Array, last: bool = False
+    ) -> None:
+        jax.debug.callback(self._close if last else self._draw, *map(_most, (steps, total, value)))
+
+    def _draw(self, steps: Any, total: Any, value: Any) -> None:
+        if self._bar is None:
+            from tqdm.auto import tqdm  # It inspects the environment, so only on demand.
+
+            self._bar = tqdm(total=int(total), desc="minimize", unit="step")
+        self._bar.set_postfix_str(f"loss={float(value):.6g}", refresh=False)
+        self._bar.update(int(steps) - self._bar.n)
+
+    def _close(self, steps: Any, total: Any, value: Any) -> None:
+        self._draw(steps, total, value)
+        bar, self._bar = self._bar, None
+        bar.total = bar.n  # A notebook would colour an early end as a failure.
+        bar.close()
+
+
+@jax.custom_batching.custom_vmap
+def _most(x: jax.Array) -> jax.Array:
+    """The largest `x` across `vmap`, so that a batch shares one bar."""
+    return x
+
+
+@_most.def_vmap
+def _most_mapped(size: int, mapped: Any, x: jax.Array) -> tuple[jax.Array, bool]:
+    return _most(x.max(0)), False
