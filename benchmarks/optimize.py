@@ -1,0 +1,175 @@
+"""Compares `jd.optimize` with SciPy, Optimistix and `optax.lbfgs`.
+
+pip install ".[benchmarks]" && python benchmarks/optimize.py [problems] [starts] [iteration]
+"""
+
+import argparse
+import functools
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import optimistix
+import scipy.optimize
+from mgh import PROBLEMS
+from timing import interleaved, machine, print_header, print_row, ratio
+
+import jaxdiff as jd
+
+GTOL, MAX_STEPS = 1e-8, 2000
+
+
+def with_minimize(optimizer):
+    def solver(loss, gtol=GTOL):
+        def solve(x):
+            options = {"optimizer": optimizer, "gtol": gtol, "max_steps": MAX_STEPS}
+            result = jd.optimize.minimize(loss, x, **options)
+            return result.params, result.evaluations
+
+        return solve
+
+    return solver
+
+
+def with_scipy(loss, gtol=GTOL):
+    both = jax.jit(jax.value_and_grad(loss))
+
+    def solve(x):
+        with warnings.catch_warnings(action="ignore"):
+            result = scipy.optimize.minimize(
+                lambda y: jax.tree.map(lambda a: np.asarray(a, float), both(y.astype(x.dtype))),
+                np.asarray(x, float),
+                jac=True,
+                method="BFGS",
+                options={"gtol": gtol or 1e-5, "maxiter": MAX_STEPS},
+            )
+        return result.x, result.nfev
+
+    return solve
+
+
+def with_optimistix(loss, gtol=GTOL):
+    """Optimistix stops on the size of its steps, and each of its steps is one evaluation."""
+    solver = optimistix.BFGS(rtol=1e-10 if gtol else 1e-6, atol=1e-10 if gtol else 1e-6)
+
+    def fun(x, _):
+        return loss(x)
+
+    def solve(x):
+        result = optimistix.minimise(fun, solver, x, max_steps=10 * MAX_STEPS, throw=False)
+        return result.value, result.stats["num_steps"]
+
+    return solve
+
+
+SOLVERS = {
+    "jaxdiff ssbfgs (default)": with_minimize(None),
+    "jaxdiff bfgs": with_minimize(jd.optimize.bfgs("bfgs")),
+    "jaxdiff ssbroyden": with_minimize(jd.optimize.bfgs("ssbroyden")),
+    "SciPy BFGS": with_scipy,
+    "Optimistix BFGS": with_optimistix,
+    "optax.lbfgs": with_minimize(optax.lbfgs()),
+}
+
+
+def problems():
+    """A run is solved if its loss is within 1e-5 of a published minimum, or below 1e-10."""
+    runs = {name: {} for name in SOLVERS}
+    for problem in PROBLEMS:
+        for name, solver in SOLVERS.items():
+            solve = solver(problem.loss)
+            for factor in (1, 10):
+                x, evaluations = solve(jnp.asarray(factor * problem.start))
+                value = problem.loss(x)
+                solved = any(abs(value - m) <= max(1e-5 * m, 1e-10) for m in problem.minima)
+                runs[name][f"{problem.name} ×{factor}"] = int(evaluations) if solved else None
+        jax.clear_caches()
+    print_header("Solver", "Solved", "Evaluations ÷ SciPy's, on runs both solve", "Not solved")
+    reference = runs["SciPy BFGS"]
+    for name, counts in runs.items():
+        failed = [run for run, count in counts.items() if count is None]
+        shared = [run for run in counts if counts[run] and reference[run]]
+        cost = sum(counts[run] for run in shared) / sum(reference[run] for run in shared)
+        solved = f"{len(counts) - len(failed)} of {len(counts)}"
+        print_row([name, solved, f"{cost:.2f}", ", ".join(failed)])
+
+
+def starts():
+    """A start is solved if it ends within 1e-3 of the minimum. JAX solvers run under `vmap`."""
+    rng = np.random.default_rng(0)
+    slopes = jnp.arange(1.0, 6)
+    cases = [
+        (PROBLEMS[0].loss, rng.uniform(-5, 5, (100, 2)).astype("f4"), 1),
+        (lambda x: slopes @ x - jnp.log(x).sum(), 10 ** rng.uniform(-2, 2, (100, 5)), 1 / slopes),
+    ]
+    print_header("Solver", "Rosenbrock, float32", "Log barrier")
+    for name, solver in SOLVERS.items():
+        cells = []
+        for loss, points, minimum in cases:
+            minimum = np.asarray(minimum)
+            with jax.enable_x64(points.dtype == float):
+                solve = solver(loss, gtol=None)
+                if solver is with_scipy:
+                    ends = np.array([solve(x)[0] for x in points])
+                else:
+                    ends = np.asarray(jax.vmap(solve)(jnp.asarray(points))[0])
+            cells.append(f"{(np.abs(ends - minimum).max(1) < 1e-3).sum()} of 100")
+        print_row([name, *cells])
+
+
+def iteration(steps=20):
+    """Every contender takes `steps` steps on a loss whose own cost is linear in n."""
+    print_header("n", "Read and write H, ms", "jaxdiff ×", "Optimistix ×", "SciPy ×")
+    for n in (1000, 3000):
+        weights = jnp.logspace(-3, 0, n)
+        x = jnp.ones(n) / n
+
+        def loss(x, _=None, weights=weights):
+            return weights @ (x**2 + x**4)
+
+        @functools.partial(jax.jit, static_argnums=1)
+        def rewrite(x, steps):
+            start = x[:, None] * x[None]
+            return jax.lax.fori_loop(0, steps, lambda i, h: h * 0.999 + 1, start)
+
+        solver = optimistix.BFGS(rtol=0, atol=0)
+        runs = {
+            "memory": lambda k, x=x: rewrite(x, k),
+            "ours": lambda k, x=x: jd.optimize.minimize(loss, x, gtol=0, max_steps=k),
+            "optimistix": lambda k, x=x, solver=solver: optimistix.minimise(
+                loss, solver, x, max_steps=k, throw=False
+            ),
+        }
+        assert runs["ours"](2 * steps).steps == 2 * steps
+        calls = {
+            f"{name} {k}": lambda run=run, k=k: jax.block_until_ready(run(k))
+            for name, run in runs.items()
+            for k in (steps, 2 * steps)
+        }
+        times = interleaved(calls, seconds=6)
+        # The difference of two run lengths leaves out allocation and set-up.
+        each = {
+            name: (times[f"{name} {2 * steps}"] - times[f"{name} {steps}"]) / steps for name in runs
+        }
+        memory = np.median(each["memory"])
+        both = jax.jit(jax.value_and_grad(loss))
+        options = {"jac": True, "method": "BFGS", "options": {"gtol": 0, "maxiter": 2}}
+        call = functools.partial(scipy.optimize.minimize, both, np.asarray(x), **options)
+        in_scipy = np.median(interleaved({"scipy": call}, seconds=0)["scipy"]) / 2
+        ratios = [f"{ratio(each[name], each['memory']):.1f}" for name in ("ours", "optimistix")]
+        print_row([f"{n:,}", f"{memory * 1e3:.2f}", *ratios, f"{in_scipy / memory:.0f}"])
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (problems, starts, iteration)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"any of {list(parts)}; all by default")
+    chosen = parser.parse_args().parts or parts
+    if unknown := set(chosen) - set(parts):
+        parser.error(f"unknown parts {sorted(unknown)}: choose from {list(parts)}")
+    jax.config.update("jax_enable_x64", True)
+    print(f"{machine()}; SciPy {scipy.__version__}, Optimistix {optimistix.__version__}")
+    for name in chosen:
+        parts[name]()
