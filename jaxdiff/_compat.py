@@ -6,8 +6,11 @@ from typing import Any, TypeVar
 
 import jax
 from jax._src import config as _config
+from jax._src import mesh as _mesh
+from jax._src import source_info_util as _source_info
 from jax._src import tree_util as _tree_util
 from jax._src import util as _util
+from jax._src import xla_bridge as _xla_bridge
 from jax._src.interpreters import ad as _ad
 from jax._src.interpreters import batching as _batching
 from jax._src.interpreters import pxla as _pxla
@@ -38,6 +41,46 @@ def traced_program(traced: jax.stages.Traced) -> tuple[core.Jaxpr, list[tuple[co
     return jaxpr, [*zip(jaxpr.constvars, consts, strict=True), *hoisted]
 
 
+def traced_shardings(traced: jax.stages.Traced) -> tuple[Sequence[Any], Sequence[Any]]:
+    """What `in_shardings` and `out_shardings` ask for each input and output of the jaxpr."""
+    return traced._params["in_shardings"], traced._params["out_shardings"]
+
+
+def concrete_mesh() -> jax.sharding.Mesh:
+    """The mesh of `jax.set_mesh`, which `jax.sharding.get_mesh` withholds while tracing."""
+    return _mesh.get_concrete_mesh()
+
+
+def compute_type(eqn: core.JaxprEqn) -> str | None:
+    """Where `compute_on` has sent an equation. JAX 0.10 also records it in the context."""
+    return eqn.params.get("compute_type") or getattr(eqn.ctx, "compute_type", None)
+
+
+def unpin_traceback() -> Callable[[], None] | None:
+    """Gives new equations their own tracebacks, until the result is called.
+
+    During a backward pass JAX stamps every equation with the traceback of the forward call.
+    """
+    state = _source_info._source_info_context
+    pinned = state.context
+    if pinned.traceback is None:
+        return None
+    state.context = _source_info.SourceInfo(None, pinned.name_stack)
+    return lambda: setattr(state, "context", pinned)
+
+
+def forget_forward_rule(eqn: core.JaxprEqn) -> None:
+    """Empties the memo of a `custom_vjp` equation's forward rule.
+
+    JAX keeps a trace for each set of perturbed operands, but the structure of the residuals only
+    for the latest. An earlier trace must not be served with that.
+    """
+    memoized = getattr(eqn.params.get("fwd_jaxpr_thunk"), "f", None)
+    for cell in getattr(memoized, "__closure__", None) or ():
+        if isinstance(cell.cell_contents, dict):
+            cell.cell_contents.clear()
+
+
 def check_vma(enabled: bool) -> AbstractContextManager[Any]:
     """The context that `shard_map`'s option of this name sets for its body."""
     return _config._check_vma(enabled)
@@ -64,12 +107,27 @@ def untraced(x: Any) -> Any:
             return x
 
 
+def is_differentiated(x: Any) -> bool:
+    """Whether `x` is a tracer of `grad` or `jvp`, also beneath those of `vmap`."""
+    while isinstance(x, _batching.BatchTracer):
+        x = x.val
+    return isinstance(x, _ad.JVPTracer | _ad.LinearizeTracer)
+
+
+def argument_options(fun: Any) -> dict[str, Any]:
+    """The options that make arguments of `fun` static or donated, if it is a `jax.jit`."""
+    if not isinstance(fun, _jax.PjitFunction):
+        return {}
+    names = ("static_argnums", "static_argnames", "donate_argnums", "donate_argnames")
+    return {name: getattr(fun._jit_info, name) for name in names}  # type: ignore[attr-defined]
+
+
 def static_arguments(jitted: Any) -> tuple[tuple[int, ...], tuple[str, ...]]:
     """The static positions and names of a `jax.jit`, each completed from the other."""
     return jitted._jit_info.static_argnums, jitted._jit_info.static_argnames
 
 
-def dispatcher(jitted: Any, on_miss: Callable[..., Any]) -> Any:
+def dispatcher(jitted: Any, on_miss: Callable[..., Any], finish: Callable[[Any], Any]) -> Any:
     """Returns `jitted` with a new C++ dispatch cache, whose misses go through `on_miss`.
 
     The cache is keyed on the pytree structure and on each leaf's type, shape, sharding and
@@ -77,13 +135,19 @@ def dispatcher(jitted: Any, on_miss: Callable[..., Any]) -> Any:
     `on_miss` checks of these holds for every hit as well, at no cost; reading the same facts in
     Python takes nearly as long as the call itself.
 
-    `on_miss(proceed, args, kwargs)` must raise or return `proceed(*args, **kwargs)`.
+    `on_miss(proceed, args, kwargs)` must raise or return `proceed(*args, **kwargs)`. The result of
+    a miss, which every call with a tracer is, then goes through `finish`.
     """
+
+    def miss(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        result, *for_cache = on_miss(jitted._cache_miss, args, kwargs)
+        return finish(result), *for_cache
+
     positions, names = static_arguments(jitted)
     return _jax.pjit(
         getattr(jitted, "__name__", "<unnamed function>"),
         lambda *args, **kwargs: jitted(*args, **kwargs),
-        lambda *args, **kwargs: on_miss(jitted._cache_miss, args, kwargs),
+        miss,
         positions,
         names,
         (),
@@ -107,3 +171,17 @@ def held_weakly(cls: type[T]) -> type[T]:
 def is_staging() -> bool:
     """Whether operations are being recorded in a jaxpr, as under `jit`, rather than run."""
     return core.unsafe_am_i_under_a_jit_DO_NOT_USE()
+
+
+def before_backends_start(prepare: Callable[[], None]) -> None:
+    """Calls `prepare` at the last moment at which JAX's devices can still be configured."""
+    start = _xla_bridge.backends
+
+    def prepare_and_start() -> Any:
+        if _xla_bridge.backends is prepare_and_start:
+            _xla_bridge.backends = start
+            prepare()
+        return start()
+
+    if not _xla_bridge.backends_are_initialized():
+        _xla_bridge.backends = prepare_and_start

@@ -1,8 +1,13 @@
 """The suite runs in JAX's strictest settings, with x64 on and four CPU devices."""
 
+import os
+
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
+
+# Tests start other processes, which need their share of the GPU's memory.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
@@ -18,6 +23,14 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture
+def cpus():
+    """The four CPU devices, with the first as the default device even where there is a GPU."""
+    devices = jax.devices("cpu")
+    with jax.default_device(devices[0]):
+        yield devices
 
 
 @pytest.fixture(autouse=True, scope="module")

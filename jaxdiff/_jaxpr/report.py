@@ -80,7 +80,7 @@ class Finding:
         return _CARD.format(accent=_ACCENTS[self.severity], body=body)
 
 
-@dataclass(frozen=True, init=False, repr=False)
+@dataclass(frozen=True, init=False, repr=False, eq=False)
 class Report:
     """The findings of a tool, the worst first.
 
@@ -107,12 +107,26 @@ class Report:
         return all(finding.severity != "error" for finding in self.findings)
 
     def throw(self) -> None:
-        """Raises an exception that carries this report as `report`, unless it is `ok`."""
+        """Raises an exception that carries this report as `report`, unless it is `ok`.
+
+        Raises:
+            PlacementError: The report comes from `check_placement` or `jit`.
+            ValueError: The report was built directly.
+        """
         if not self.ok:
             raise self._error()
 
-    def _error(self) -> "ReportError":
-        return ReportError(self)
+    def _error(self) -> Exception:
+        error: Any = ValueError(str(self))
+        error.report = self
+        return error
+
+    def __eq__(self, other: object) -> bool:
+        # A tool's subclass changes only what `throw` raises.
+        return self.findings == other.findings if isinstance(other, Report) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self.findings)
 
     def __bool__(self) -> bool:
         # `if report:` could mean either "all is well" or "there are findings".
@@ -139,7 +153,7 @@ class Report:
 
 
 class ReportError(Exception):
-    """What `Report.throw` raises. Each tool has its own subclass."""
+    """The base of the exception that each tool's report throws."""
 
     def __init__(self, report: Report) -> None:
         # Being the only argument, the report is all that pickling needs.

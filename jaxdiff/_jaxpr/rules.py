@@ -1,42 +1,83 @@
 """The code of custom derivative rules, which a jaxpr holds only as Python functions."""
 
-from collections.abc import Iterator
+import inspect
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import jax
 from jax.extend import core
 
 from jaxdiff import _compat
+from jaxdiff._jaxpr.report import ReportError
 from jaxdiff._jaxpr.source import Author, author_of_file
 from jaxdiff._jaxpr.walk import Scope, scopes
 
 _FORWARD = ("custom_jvp_call",)
-_REVERSE = ("custom_vjp_call", "jaxdiff_call")
+_TRANSPOSED = ("linear_call",)
+_REVERSE = ("custom_vjp_call", "jaxdiff_call", *_TRANSPOSED)
+
+# `defjvps` and `custom_gradient` wrap a rule in functions of this file, which hides its author.
+_WRAPPERS = inspect.getfile(jax.custom_gradient)
+
+# A retry costs as much as the rule has operands, so without a limit the total is quadratic.
+_RETRIES = 32
 
 
 def scopes_with_rules(root: Scope) -> Iterator[Scope]:
-    """Yields `scopes(root)`, then the scopes of one more derivative of the user's custom rules."""
+    """Yields `scopes(root)`, then the scopes of one more derivative of the user's custom rules.
+
+    Raises:
+        ReportError: A rule calls one of our tools, and that found a fault.
+    """
     program = list(scopes(root))
     yield from program
+    rules = []
+    for scope in _rule_scopes(program, _FORWARD + _REVERSE):
+        rules.append(scope)
+        yield scope
+    # The same backward pass transposes what a forward rule does to its tangents.
+    yield from _rule_scopes(rules, _TRANSPOSED)
+
+
+def _rule_scopes(program: Iterable[Scope], primitives: Collection[str]) -> Iterator[Scope]:
     seen = set()
     for scope in program:
-        for eqn in filter(_has_user_rule, scope.jaxpr.eqns):
-            rule = tuple(map(id, eqn.params.values()))
-            if rule not in seen and (derivative := _trace_derivative(eqn, scope)) is not None:
-                yield from scopes(Scope.of(derivative, eqn, scope))
-            seen.add(rule)
+        for eqn in scope.jaxpr.eqns:
+            if eqn.primitive.name not in primitives or not _may_be_users(eqn):
+                continue
+            if (rule := tuple(map(id, eqn.params.values()))) not in seen:
+                seen.add(rule)
+                for derivative in _derivatives(eqn, scope):
+                    yield from scopes(Scope.of(derivative, eqn, scope))
 
 
-def _has_user_rule(eqn: core.JaxprEqn) -> bool:
-    if eqn.primitive.name not in _FORWARD + _REVERSE:
-        return False
-    if eqn.primitive.name == "jaxdiff_call":
-        return True  # It does not say who wrote its rule, but caches the rule's trace.
+def _may_be_users(eqn: core.JaxprEqn) -> bool:
+    if eqn.primitive.name in ("jaxdiff_call", *_TRANSPOSED):
+        return True  # These do not say who wrote their rule, but cache its trace.
     files = [p.debug_info.func_filename for p in eqn.params.values() if hasattr(p, "debug_info")]
-    return any(file is None or author_of_file(file) is Author.USER for file in files)
+    return any(file in (None, _WRAPPERS) or author_of_file(file) is Author.USER for file in files)
 
 
-def _trace_derivative(eqn: core.JaxprEqn, scope: Scope) -> Any:
+def _derivatives(eqn: core.JaxprEqn, scope: Scope) -> list[Any]:
+    """The jaxpr of an equation's derivative or, if its rule refuses that, of the partial ones."""
+    # The leading operands are closed-over values or residuals, which have no derivative.
+    fixed = sum(eqn.params.get(n, 0) for n in ("num_consts", "num_callee_consts", "num_res"))
+    operands = [i for i, x in enumerate(eqn.invars) if i >= fixed and _is_inexact(x.aval)]
+    if (whole := _trace_derivative(eqn, scope, operands)) is not None:
+        return [whole]
+    # Only a rule with symbolic zeros can tell which operands are perturbed.
+    if not eqn.params.get("symbolic_zeros") or len(operands) == 1:
+        return []
+    partials = []
+    for i in operands[:_RETRIES]:
+        try:
+            partials.append(_trace_derivative(eqn, scope, [i]))
+        finally:
+            _compat.forget_forward_rule(eqn)
+    return [partial for partial in partials if partial is not None]
+
+
+def _trace_derivative(eqn: core.JaxprEqn, scope: Scope, perturbed: list[int]) -> Any:
     """The jaxpr of an equation's derivative, or `None` if its rule cannot be traced.
 
     Equations are differentiated one at a time because the program around them may not be
@@ -44,16 +85,13 @@ def _trace_derivative(eqn: core.JaxprEqn, scope: Scope) -> Any:
     """
 
     def derivative(*operands: Any) -> Any:
-        def apply(*inexact: Any) -> list[Any]:
-            rest = iter(inexact)
-            args = [next(rest) if varies else x for x, varies in zip(operands, mask, strict=True)]
+        def apply(*primals: Any) -> list[Any]:
+            moving = dict(zip(perturbed, primals, strict=True))
+            args = [moving.get(i, x) for i, x in enumerate(operands)]
             outputs = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
-            return [y for y in outputs if _is_inexact(y)]
+            return [y for y in outputs if _is_inexact(jax.typeof(y))]
 
-        # The leading operands are closed-over values, for which a rule gives no derivative.
-        closed = eqn.params.get("num_consts", 0)
-        mask = [i >= closed and _is_inexact(x) for i, x in enumerate(operands)]
-        primals = [x for x, varies in zip(operands, mask, strict=True) if varies]
+        primals = [operands[i] for i in perturbed]
         if eqn.primitive.name in _FORWARD:
             return jax.jvp(apply, primals, primals)
         outputs, pullback = jax.vjp(apply, *primals)
@@ -64,6 +102,8 @@ def _trace_derivative(eqn: core.JaxprEqn, scope: Scope) -> Any:
             mesh = jax.sharding.get_abstract_mesh()
             axes = [(name, mesh.shape[name]) for name in mesh.manual_axes]
             return jax.make_jaxpr(derivative, axis_env=axes)(*(x.aval for x in eqn.invars))
+    except ReportError:
+        raise
     except Exception:
         # A rule may refuse on purpose. Whoever really differentiates it will meet the error.
         return None
@@ -77,5 +117,5 @@ def _checks_vma(scope: Scope | None) -> bool:
     return _compat.checks_vma()
 
 
-def _is_inexact(x: Any) -> bool:
-    return jax.dtypes.issubdtype(jax.typeof(x).dtype, jax.numpy.inexact)
+def _is_inexact(aval: Any) -> bool:
+    return hasattr(aval, "dtype") and jax.dtypes.issubdtype(aval.dtype, jax.numpy.inexact)

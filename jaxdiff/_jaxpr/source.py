@@ -3,6 +3,7 @@
 import enum
 import functools
 import importlib.util
+import inspect
 import linecache
 import os
 import sysconfig
@@ -82,6 +83,21 @@ def author_of(code: CodeType) -> Author:
 def is_installed(file: str) -> bool:
     """Whether a file belongs to an installed package, which the user would rather not edit."""
     return "site-packages" in file or "dist-packages" in file
+
+
+def own_frame(frame: FrameType | None) -> FrameType | None:
+    """The first frame, from `frame` outwards, that is the user's and in no installed package."""
+    while frame is not None:
+        if author_of(frame.f_code) is Author.USER and not is_installed(frame.f_code.co_filename):
+            break
+        frame = frame.f_back
+    return frame
+
+
+def calling_line() -> Location | None:
+    """The user's line that is running now."""
+    frame = own_frame(inspect.currentframe())
+    return None if frame is None else Location.of(frame)
 
 
 def user_lines(eqn: core.JaxprEqn | None, scope: Scope | None) -> Iterator[Location]:

@@ -1,6 +1,6 @@
 """Checks that a function's arrays are on the device, and a way to put them there."""
 
-from jaxdiff._placement.check import check_placement
+from jaxdiff._placement.audit import check_placement
 from jaxdiff._placement.findings import PlacementError
 from jaxdiff._placement.jitted import jit
 from jaxdiff._placement.transfer import to_device

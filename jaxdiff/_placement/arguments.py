@@ -1,7 +1,7 @@
 """Faults in the arguments of one call."""
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -60,7 +60,7 @@ def argument_findings(arguments: Arguments, target: Target) -> Iterator[Finding]
         if isinstance(value, jax.Array) and value.is_deleted():
             message = f"an array, {describe(value)}, is passed after it was donated or deleted."
             yield finding("deleted_buffer", message, DELETED_HINT, path=arguments.path(index))
-        elif isinstance(value, jax.Array | jax.ShapeDtypeStruct):
+        elif isinstance(value, jax.Array | jax.Ref | jax.ShapeDtypeStruct):
             if value.sharding in sound:
                 continue
             if target.accepts(value.sharding):
@@ -77,24 +77,39 @@ def argument_findings(arguments: Arguments, target: Target) -> Iterator[Finding]
             )
 
 
-def donation_findings(arguments: Arguments, traced: jax.stages.Traced) -> Iterator[Finding]:
-    """Arrays that one call donates and also passes a second time."""
+def donation_findings(
+    arguments: Arguments, traced: jax.stages.Traced, *, by_address: bool
+) -> Iterator[Finding]:
+    """Arrays that one call donates and also passes a second time.
+
+    `by_address` also finds different `Array` objects that share a buffer. It may wait for them.
+    """
     donated = [info.donated for info in jax.tree.leaves(traced.args_info)]
     if not any(donated):
         return
-    first: dict[int, int] = {}
+    first: dict[Hashable, int] = {}
     for index, leaf in enumerate(arguments.leaves):
         if isinstance(leaf, jax.core.Tracer) or not isinstance(leaf, jax.Array):
             continue
-        earlier = first.setdefault(id(leaf), index)
+        keys = [id(leaf), *(_addresses(leaf) if by_address else ())]
+        earlier = min(first.setdefault(key, index) for key in keys)
         if earlier != index and (donated[earlier] or donated[index]):
             yield finding(
                 "donated_twice",
-                f"an array, {describe(leaf)}, is donated, but is passed both as "
+                f"an array, {describe(leaf)}, is donated, but its buffer is passed both as "
                 f"{arguments.path(earlier)} and as {arguments.path(index)}.",
                 "Give each place its own buffer: pass jnp.copy of it in one of them.",
                 path=arguments.path(index),
             )
+
+
+def _addresses(array: jax.Array) -> list[Hashable]:
+    if array.is_deleted() or array.size == 0:
+        return []
+    try:
+        return [(s.device, s.data.unsafe_buffer_pointer()) for s in array.addressable_shards]
+    except RuntimeError:  # Not every backend gives its addresses away.
+        return []
 
 
 def _parameter_name(fun: Callable[..., Any], position: int) -> str:

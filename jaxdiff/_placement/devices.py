@@ -1,13 +1,15 @@
 """What a `device` option means, and whether a sharding keeps to it."""
 
 import contextlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 
-from jaxdiff._jaxpr.report import Finding
+from jaxdiff import _compat
+from jaxdiff._jaxpr.report import Finding, at
+from jaxdiff._jaxpr.source import calling_line
 from jaxdiff._placement.findings import PlacementError, PlacementReport, describe, finding
 
 # `jax.Device` is a class at run time, but not one that type checkers accept in annotations.
@@ -104,6 +106,18 @@ class Target:
             "Move it once, outside the function, with jaxdiff.to_device(array). "
             "If it is offloaded on purpose, pass allow=['host_memory'].",
             **place,
+        )
+
+
+def mesh_findings(target: Target) -> Iterator[Finding]:
+    """The fault, if `jax.set_mesh` makes the call run off the target."""
+    if strays := target.strays(_compat.concrete_mesh()):
+        yield finding(
+            "wrong_device",
+            f"the current mesh runs the call on {names(strays)}, but it belongs on "
+            f"{names(target.devices)}.",
+            "Call it outside `jax.set_mesh`, or add the mesh's devices to `device`.",
+            **at(calling_line()),
         )
 
 

@@ -19,6 +19,7 @@ KINDS: dict[str, Severity] = {
     "callback": "error",
     "debug_callback": "warning",
 }
+WARNINGS = frozenset(kind for kind, severity in KINDS.items() if severity == "warning")
 
 
 class PlacementError(ReportError):

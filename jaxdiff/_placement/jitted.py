@@ -9,7 +9,7 @@ import jax
 
 from jaxdiff import _compat
 from jaxdiff._placement.check import Checker
-from jaxdiff._placement.devices import DeviceOption, validated
+from jaxdiff._placement.devices import DeviceOption, default_device, validated
 from jaxdiff._placement.findings import allowed_kinds
 
 
@@ -23,9 +23,12 @@ class Jitted:
         allow: Iterable[str],
         options: dict[str, Any],
     ) -> None:
-        self._checker = Checker(fun, device, allow, options)
-        self._dispatch = _compat.dispatcher(self._checker.jitted, self._checker.guard)
+        attributes = getattr(fun, "__dict__", {})
+        vars(self).update({k: v for k, v in attributes.items() if not hasattr(Jitted, k)})
         functools.update_wrapper(self, fun, updated=())
+        self._checker = Checker(fun, device, allow, options)
+        finish = _identity if device is None else _anchored
+        self._dispatch = _compat.dispatcher(self._checker.jitted, self._checker.guard, finish)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -33,7 +36,7 @@ class Jitted:
         except (RuntimeError, ValueError) as error:
             # The dispatch cache cannot see that two leaves are one buffer, or that a closed-over
             # array has since been deleted. The runtime refuses both, without saying which array.
-            if "donated" in str(error) or "deleted" in str(error):
+            if "donat" in str(error) or "deleted" in str(error):
                 self._checker.explain_failure(args, kwargs)
             raise
 
@@ -63,6 +66,32 @@ class Jitted:
 
     def __repr__(self) -> str:
         return f"<jaxdiff.jit of {self._checker.fun!r}>"
+
+
+def _identity(x: Any) -> Any:
+    return x
+
+
+def _anchored(results: Any) -> Any:
+    """Commits the results that are being differentiated away from the default device.
+
+    The backward pass runs after the call has returned, and with nothing committed it would run
+    on the default device. The transpose of this step commits the cotangents.
+    """
+
+    def anchor(x: Any) -> Any:
+        value = _compat.untraced(x)
+        if isinstance(value, jax.core.Tracer) or not _compat.is_differentiated(x):
+            return x
+        if not isinstance(value, jax.Array) or value.committed:
+            return x
+        if value.devices() == {default_device()}:
+            return x
+        return jax.jit(_identity, out_shardings=value.sharding)(x)
+
+    if not any(map(_compat.is_differentiated, jax.tree.leaves(results))):
+        return results
+    return jax.tree.map(anchor, results)
 
 
 @overload

@@ -6,42 +6,103 @@ a `Watch`, and each constant is matched with the arrays that were handed over.
 """
 
 import weakref
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxdiff._jaxpr.source import Location, user_lines
-from jaxdiff._jaxpr.walk import Constant
+from jaxdiff._jaxpr.source import Location, locate, user_lines
+from jaxdiff._jaxpr.walk import Constant, Scope, constants
+from jaxdiff._placement.hosts import is_host_array
 from jaxdiff._placement.watch import Handover, Watch
 
 # By id, the constants that an earlier watch saw a library make.
 _ACQUITTED: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
 
 
-def users_arrays(fun: Callable[..., Any], trace: Callable[[], list[Constant]]) -> list[Handover]:
-    """The handovers behind the host constants that `trace` finds in a new trace of `fun`."""
+class Verdict(NamedTuple):
+    """Who is behind the host constants of a program.
+
+    Attributes:
+        handovers: The user's arrays among them.
+        stale: Those that a new trace does not have. JAX took them from a cached one.
+        program: The scopes of the new trace.
+    """
+
+    handovers: list[Handover]
+    stale: list[Constant]
+    program: list[Scope]
+
+
+def host_constants(program: Iterable[Scope]) -> list[Constant]:
+    """The constants of a program that lie on the host, whoever made them."""
+    return [
+        c
+        for scope in program
+        for c in constants(scope)
+        if isinstance(c.value, np.ndarray) and c.value.size > 0 and is_host_array(c.value)
+    ]
+
+
+def investigate(
+    fun: Callable[..., Any], trace: Callable[[], list[Scope]], suspects: list[Constant]
+) -> Verdict:
+    """Judges the `suspects` of the program that would run, by a new `trace` of `fun`."""
     # JAX never evicts the traces of its own functions, so a new token for every watch would leak.
     # A shared one can bring back a constant whose making went unseen; only then is it worth one.
-    origins, complete = _attribute(fun, trace, "shared")
-    return origins if complete else _attribute(fun, trace, object())[0]
+    verdict, complete = _attribute(fun, trace, suspects, "shared")
+    return verdict if complete else _attribute(fun, trace, suspects, object())[0]
 
 
 def _attribute(
-    fun: Callable[..., Any], trace: Callable[[], list[Constant]], token: Hashable
-) -> tuple[list[Handover], bool]:
-    """The handovers behind the constants, and whether every constant is accounted for."""
+    fun: Callable[..., Any],
+    trace: Callable[[], list[Scope]],
+    suspects: list[Constant],
+    token: Hashable,
+) -> tuple[Verdict, bool]:
+    """The verdict of one watch, and whether that accounts for every constant."""
     watch = Watch(fun)
-    constants = watch.run(trace, token)
+    program = watch.run(trace, token)
+    if not suspects:
+        return Verdict([], [], program), True
     matcher = _Matcher(watch)
     for key, (value, _) in watch.births.items():
         if not matcher.sources(value):
             _ACQUITTED[key] = value
-    suspects = [c for c in constants if id(c.value) not in _ACQUITTED]
-    origins = [matcher.origin(c.value, user_lines(c.reader, c.scope)) for c in suspects]
+    current = host_constants(program)
+    unknown = [c for c in current if id(c.value) not in _ACQUITTED]
+    origins = [matcher.origin(c.value, user_lines(c.reader, c.scope)) for c in unknown]
     found = [origin for origin in origins if origin is not None]
-    return found, len(found) == len(origins)
+    stale = _vanished(suspects, current)
+    return Verdict(found, stale, program), len(found) == len(origins) and not stale
+
+
+def _vanished(before: list[Constant], after: list[Constant]) -> list[Constant]:
+    """The constants of `before` for which `after` has no counterpart.
+
+    Values alone cannot decide: a literal may be drawn at random, and an array that a cached trace
+    holds may equal a literal. So a type of constant must also have become rarer.
+    """
+
+    def by_type(found: list[Constant]) -> dict[Hashable, list[Constant]]:
+        groups = defaultdict(list)
+        for c in {id(c.value): c for c in reversed(found)}.values():
+            groups[c.value.shape, c.value.dtype].append(c)
+        return groups
+
+    def mark(c: Constant) -> Hashable:
+        return hash(c.value.tobytes()), locate(c.reader, c.scope)
+
+    vanished, now = [], by_type(after)
+    for key, group in by_type(before).items():
+        if len(group) > len(now[key]):
+            kept = Counter(map(mark, now[key]))
+            for c in group:
+                kept[tag := mark(c)] -= 1
+                if kept[tag] < 0 and id(c.value) not in _ACQUITTED:
+                    vanished.append(c)
+    return vanished[::-1]
 
 
 class _Matcher:

@@ -13,7 +13,7 @@ from jaxdiff._placement.devices import (
     is_host_memory,
     validated,
 )
-from jaxdiff._placement.hosts import is_array_like
+from jaxdiff._placement.hosts import describe_host_array, is_array_like
 
 
 def to_device(tree: Any, device: DeviceOption = None) -> Any:
@@ -34,7 +34,8 @@ def to_device(tree: Any, device: DeviceOption = None) -> Any:
 
     Raises:
         OverflowError: A value does not fit the dtype that JAX would give it.
-        TypeError: A leaf is a masked array, or an array of a dtype that JAX does not have.
+        TypeError: A leaf is a masked array, has a dtype that JAX does not have, or cannot be
+            converted to NumPy.
         PlacementError: JAX has no device of that platform.
 
     Example:
@@ -97,7 +98,13 @@ def _narrowed(leaf: Any, name: str) -> np.ndarray:
             f"to_device: {name} is a masked array, whose mask JAX would drop. Move "
             "`a.filled(0)` and `~np.ma.getmaskarray(a)`, and use them with jaxdiff.masked."
         )
-    array = np.asarray(leaf)
+    try:
+        array = np.asarray(leaf)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(
+            f"to_device: {name} is {describe_host_array(leaf)}, that NumPy cannot read. Convert "
+            f"it to a NumPy array first. Its library says: {error}"
+        ) from error
     dtype = array.dtype.newbyteorder("=") if not array.dtype.isnative else array.dtype
     numeric = jax.dtypes.issubdtype(dtype, np.number) and dtype.kind != "m"
     if not (numeric or dtype.kind == "b") or dtype.char in "gG":

@@ -1,16 +1,18 @@
 """Records, through a profile hook, the host arrays that the user's code hands to JAX."""
 
+import contextlib
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
 from jaxdiff import _compat
-from jaxdiff._jaxpr.source import Author, Location, author_of, is_installed
+from jaxdiff._jaxpr.source import Author, Location, author_of, calling_line, own_frame
 from jaxdiff._placement.hosts import is_host_array
 
 T = TypeVar("T")
@@ -21,11 +23,15 @@ _TOKEN = jax.make_user_context(None)
 
 
 class Handover(NamedTuple):
-    """A host array that the user's code passed or returned to JAX, optax or jaxdiff."""
+    """A host array that the user's code passed or returned to JAX, optax or jaxdiff.
+
+    `route` is a sentence on how the array got there, if `location` does not show that.
+    """
 
     array: Any
     location: Location | None
     name: str | None
+    route: str
     call: int
 
 
@@ -36,6 +42,8 @@ def is_watching() -> bool:
 
 class Watch:
     """The record of one watched trace of `fun`.
+
+    In such a trace, the equations of a backward rule have the rule's own lines.
 
     Attributes:
         calls: For each call from the user's code into a library, the arrays passed to it or
@@ -49,8 +57,11 @@ class Watch:
         self.indices: list[Handover] = []
         self.births: dict[int, tuple[np.ndarray, int]] = {}
         self._open: list[tuple[FrameType | None, int]] = [(None, 0)]
+        self._unpinned: list[tuple[FrameType, Callable[[], None]]] = []
         # A `functools.partial` hands its arguments over without running any of the user's code.
-        self.calls[0] += [Handover(array, None, None, 0) for array in _host_arrays([fun])]
+        self.calls[0] += [
+            Handover(x, calling_line(), None, route, 0) for x, route in _host_arrays([fun])
+        ]
 
     def run(self, trace: Callable[[], T], token: Hashable) -> T:
         """Calls `trace` and records it. Only traces made under the same `token` are reused."""
@@ -81,7 +92,11 @@ class Watch:
                 self._note(_arguments(frame), _caller(frame))
                 if frame.f_code.co_name == "__getitem__":
                     self.indices += self.calls[-1]
+            elif author_of(frame.f_code) is Author.USER and (repin := _compat.unpin_traceback()):
+                self._unpinned.append((frame, repin))
         elif event == "return":
+            if self._unpinned and self._unpinned[-1][0] is frame:
+                self._unpinned.pop()[1]()
             entry, call = self._open[-1]
             if frame.f_code.co_name == "__new__" and _compat.is_staged_array(arg):
                 self.births[id(arg)] = arg, call
@@ -92,9 +107,13 @@ class Watch:
 
     def _note(self, values: Iterable[Any], frame: Any) -> None:
         _, call = self._open[-1]
-        for array in _host_arrays(values):
-            own = _own_frame(frame)
-            self.calls[call].append(Handover(array, Location.of(own), _name_of(array, own), call))
+        for array, route in _host_arrays(values):
+            # The user's call of a layer, say, is more use than a line of the layer's package.
+            own = own_frame(frame) or frame
+            if own is not frame and not route:
+                route = f"It reaches JAX at {frame.f_code.co_filename}:{frame.f_lineno}."
+            name = _name_of(array, own)
+            self.calls[call].append(Handover(array, Location.of(own), name, route, call))
 
 
 def _crosses(frame: FrameType, callee: Author, caller: Author) -> bool:
@@ -111,33 +130,56 @@ def _caller(frame: FrameType) -> FrameType | None:
     return caller
 
 
-def _own_frame(innermost: FrameType) -> FrameType:
-    """The user's call of a layer, say, in preference to a line of the package that defines it."""
-    frame: FrameType | None = innermost
-    while frame is not None and frame.f_code is not Watch.run.__code__:
-        if author_of(frame.f_code) is Author.USER and not is_installed(frame.f_code.co_filename):
-            return frame
-        frame = frame.f_back
-    return innermost
-
-
 def _arguments(frame: FrameType) -> list[Any]:
-    """The arguments of a call that has just begun, without the variables that it closes over."""
-    closure = frame.f_code.co_freevars
-    return [value for name, value in frame.f_locals.items() if name not in closure]
+    """The arguments of a call that has just begun, and any `partial` that the callee transforms."""
+    closure, variables = frame.f_code.co_freevars, frame.f_locals
+    arguments = [value for name, value in variables.items() if name not in closure]
+    enclosed = [variables.get(name) for name in closure]
+    # JAX's entry points are thin wrappers. The function that they wrap holds the user's.
+    enclosed += [x for fun in enclosed for x in _library_closure(fun)]
+    return [*arguments, *(x for x in map(_unwrapped, enclosed) if isinstance(x, functools.partial))]
 
 
-def _host_arrays(values: Iterable[Any]) -> Iterator[Any]:
-    pending = list(values)[::-1]
+def _library_closure(fun: Any) -> Iterator[Any]:
+    if isinstance(fun, FunctionType) and author_of(fun.__code__) is Author.LIBRARY:
+        for cell in fun.__closure__ or ():
+            with contextlib.suppress(ValueError):  # The variable is not bound yet.
+                yield cell.cell_contents
+
+
+def _unwrapped(x: Any) -> Any:
+    """The function beneath transformations such as `grad`, `vmap` and `jit`."""
+    try:
+        if isinstance(x, functools.partial) or not callable(x):
+            return x
+        return inspect.unwrap(x, stop=lambda f: isinstance(f, functools.partial))
+    except Exception:
+        return x
+
+
+def _host_arrays(values: Iterable[Any]) -> Iterator[tuple[Any, str]]:
+    """The host arrays in `values`, each with a sentence on the `partial` that binds it, if any."""
+    pending = [(value, "") for value in values][::-1]
+    seen = set()
     while pending:
+        value, route = pending.pop()
         try:
-            leaves = jax.tree.leaves(pending.pop())
+            leaves = jax.tree.leaves(value)
             arrays = [x for x in leaves if is_host_array(x) and not _compat.is_staged_array(x)]
         except Exception:
             # Anything at all passes by here, such as a pytree that is only half constructed.
             continue
-        yield from arrays
-        pending += [(x.args, x.keywords) for x in leaves if isinstance(x, functools.partial)]
+        yield from ((array, route) for array in arrays)
+        for fun in map(_unwrapped, leaves):
+            if isinstance(fun, functools.partial) and id(fun) not in seen:
+                seen.add(id(fun))
+                pending += [(fun.func, ""), *_bound_arguments(fun)]
+
+
+def _bound_arguments(fun: functools.partial[Any]) -> Iterator[tuple[Any, str]]:
+    name = getattr(fun.func, "__name__", "the function")
+    for key, value in (*enumerate(fun.args), *fun.keywords.items()):
+        yield value, f"A functools.partial binds it as argument {key!r} of {name}."
 
 
 def _name_of(array: Any, frame: FrameType) -> str | None:

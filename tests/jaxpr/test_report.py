@@ -20,7 +20,7 @@ def test_only_errors_throw():
     Report([WARNING]).throw()
     report = Report([ERROR])
     assert not report.ok
-    with pytest.raises(Exception, match="it broke") as caught:
+    with pytest.raises(ValueError, match="it broke") as caught:
         report.throw()
     assert caught.value.report is report
 

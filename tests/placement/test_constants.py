@@ -38,7 +38,7 @@ def rejection(fun, *args):
 
 
 def on_mesh(fun):
-    mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), ("i",))
+    mesh = jax.sharding.Mesh(np.array(jax.devices("cpu")[:2]), ("i",))
     return jax.shard_map(fun, mesh=mesh, in_specs=jax.P("i"), out_specs=jax.P("i"))
 
 
@@ -225,8 +225,45 @@ def test_following_the_hint_takes_effect():
     np.testing.assert_array_equal(fun(jnp.ones(4)), 2)
 
 
-def test_array_bound_by_partial():
-    assert rejection(jd.jit(functools.partial(jnp.dot, W)), jnp.ones(4)).kind == "host_constant"
+@pytest.mark.parametrize("nesting", ["jit", "scan"])
+def test_a_cached_inner_trace_does_not_outlive_the_fix_in_silence(nesting):
+    w = np.ones(4)
+
+    def body(x, _=None):
+        return x * w * jnp.array([1.0, 1.0, 1.0, 1.0]), None
+
+    inner = jax.jit(body) if nesting == "jit" else lambda x: lax.scan(body, x, length=1)
+    fun = jd.jit(lambda x: inner(x)[0])
+    rejection(fun, jnp.ones(4))
+    w = jd.to_device(5 * w)
+    finding = rejection(fun, jnp.ones(4))
+    assert (finding.kind, finding.file) == ("host_constant", __file__)
+    assert "jax.clear_caches()" in finding.hint
+    jax.clear_caches()
+    np.testing.assert_array_equal(fun(jnp.ones(4)), 5)
+
+
+def test_a_literal_that_differs_between_traces_is_not_stale():
+    draws = iter([1.0, 2.0])
+    assert jd.jit(lambda x: x * jnp.array([next(draws), 0.0]))(1.0)[0] == 1
+
+
+@pytest.mark.parametrize("called", [False, True])
+@pytest.mark.parametrize("transform", [lambda f: f, jax.grad, jax.jit, jax.vmap])
+def test_array_bound_by_partial(transform, called):
+    loss = transform(functools.partial(optax.softmax_cross_entropy, labels=W))
+
+    def model(x):
+        return loss(x)
+
+    x = jnp.ones((2, 4) if transform is jax.vmap else 4)
+    finding = rejection(jd.jit(model if called else loss), x)
+    assert finding.source == ("return loss(x)" if called else "fun(*args)")
+    assert finding.kind == "host_constant"
+
+
+def test_a_partial_names_the_argument():
+    assert "argument 0 of dot" in rejection(jd.jit(functools.partial(jnp.dot, W)), jnp.ones(4)).hint
 
 
 def test_beside_a_closed_over_tracer():
@@ -253,7 +290,58 @@ def in_rule(where, custom_vjp=jax.custom_vjp):
     return fun
 
 
+def with_defjvps():
+    fun = jax.custom_jvp(jnp.sin)
+    fun.defjvps(lambda t, _, x: t * operand(x))
+    return fun
+
+
+def with_a_jit_in_the_backward_rule():
+    fun, helper = jax.custom_vjp(jnp.sin), jd.jit(operand)
+    fun.defvjp(lambda x: (fun(x), x), lambda x, g: (g * helper(x),))
+    return fun
+
+
+def refusing_one_operand(mode):
+    def jvp(xs, ts):
+        if not isinstance(ts[1], jax.custom_derivatives.SymbolicZero):
+            raise NotImplementedError
+        return xs[0] * xs[1], ts[0] * operand(xs[1])
+
+    def fwd(x, y):
+        if y.perturbed:
+            raise NotImplementedError
+        return x.value * y.value, y.value
+
+    if mode == "jvp":
+        fun = jax.custom_jvp(jnp.multiply)
+        fun.defjvp(jvp, symbolic_zeros=True)
+    else:
+        fun = jax.custom_vjp(lambda x, y: x * y)
+        fun.defvjp(fwd, lambda y, g: (g * operand(y), None), symbolic_zeros=True)
+    return lambda x: fun(x, jnp.ones(4))
+
+
+def linear_call(x):
+    return jax.custom_derivatives.linear_call(
+        lambda r, v: r * v, lambda r, g: operand(r) * g, jnp.ones(4), x
+    )
+
+
+def with_a_linear_call_on_the_tangent():
+    fun = jax.custom_jvp(jnp.sin)
+    fun.defjvp(lambda xs, ts: (fun(*xs), linear_call(*ts)))
+    return fun
+
+
 RULES = {
+    "custom_gradient": lambda: jax.custom_gradient(lambda x: (x, lambda g: operand(g))),
+    "defjvps": with_defjvps,
+    "jd.jit in bwd": with_a_jit_in_the_backward_rule,
+    "refusing jvp": lambda: refusing_one_operand("jvp"),
+    "refusing vjp": lambda: refusing_one_operand("vjp"),
+    "linear_call": lambda: linear_call,
+    "linear_call in jvp": with_a_linear_call_on_the_tangent,
     "jvp": lambda: in_rule("jvp"),
     "fwd": lambda: in_rule("fwd"),
     "bwd": lambda: in_rule("bwd"),
@@ -279,6 +367,42 @@ def test_custom_rules(rule, transform):
 def test_nested_backward_rules(rule, nesting):
     report = jd.check_placement(NESTINGS[nesting](RULES[rule]()))(jnp.ones(4))
     assert [f.line for f in report.findings] == [marked_line(operand)]
+
+
+@pytest.mark.parametrize("custom_vjp", [jax.custom_vjp, jd.custom_vjp])
+@pytest.mark.parametrize("transform", [lambda f: f, jax.grad])
+def test_other_faults_of_a_backward_rule_are_found_once_at_their_line(custom_vjp, transform, cpus):
+    far = jax.device_put(jnp.ones(4), cpus[1])
+
+    def bwd(_, g):
+        g = jax.pure_callback(np.negative, g, g)
+        jax.device_put(g, jax.memory.Space.Host)
+        return (g * far,)
+
+    op = custom_vjp(lambda x: x + 1)
+    op.defvjp(lambda x: (op(x), None), bwd)
+    report = jd.check_placement(transform(lambda x: op(x).sum()), device=cpus[0])(jnp.ones(4))
+    assert sorted((f.line - bwd.__code__.co_firstlineno, f.kind) for f in report.findings) == [
+        (1, "callback"),
+        (2, "transfer"),
+        (3, "wrong_device"),
+    ]
+
+
+def test_trying_one_operand_at_a_time_leaves_the_gradient_right():
+    def fwd(x, y, z):
+        if z.perturbed:
+            raise NotImplementedError
+        saved = {"y": y.value} if x.perturbed else {"x": x.value}
+        return x.value * y.value, saved
+
+    def bwd(saved, g):
+        return *(g * saved[name] if name in saved else None for name in "yx"), None
+
+    op = jax.custom_vjp(lambda x, y, z: x * y)
+    op.defvjp(fwd, bwd, symbolic_zeros=True)
+    fun = jd.jit(lambda x, y, z: op(x, y, z))
+    assert jax.grad(fun)(2.0, 3.0, 0.0) == 3
 
 
 def test_rule_that_refuses_does_not_stop_the_call():
@@ -322,6 +446,7 @@ CLEAN = {
     "like": lambda x: (jnp.zeros_like(W), jnp.array([1.0, 2.0, 3.0, 4.0])),
     "numpy on the side": lambda x: literal() * W.sum(),
     "containers": lambda x: jax.jit(lambda p: p)(Pair(literal(), Box(literal()))),
+    "library rules": lambda x: (jax.nn.relu(x), jsp.special.logit(x / 2), jax.nn.relu6(x)),
     "expm": lambda x: jsp.linalg.expm(jnp.diag(x)),
     "polar": lambda x: jsp.linalg.polar(jnp.diag(x)),
     "special": lambda x: (jsp.special.spence(x), jsp.special.expi(x)),
@@ -337,7 +462,7 @@ def test_no_false_alarm(name):
         assert jd.check_placement(CLEAN[name])(jnp.ones(4)).findings == ()
 
 
-def test_clean_function_is_traced_once():
+def test_clean_function_is_traced_once(cpus):
     w, traces = jnp.asarray(W), []
 
     @jd.jit
@@ -346,7 +471,7 @@ def test_clean_function_is_traced_once():
         return jax.nn.relu(x * w).sum()
 
     x = jnp.ones(4)
-    assert fun(x) == fun(x) == fun(jax.device_put(x, jax.devices()[1])) == 10
+    assert fun(x) == fun(x) == fun(jax.device_put(x, cpus[1])) == 10
     jax.grad(fun)(x)
     assert len(traces) == 1
 
@@ -376,7 +501,9 @@ def test_own_line_is_preferred_to_an_installed_package():
         return package["layer"](x)  # fault
 
     assert rejection(jd.jit(model), jnp.ones(4)).line == marked_line(model)
-    assert rejection(jd.jit(package["layer"]), jnp.ones(4)).file == file
+    finding = rejection(jd.jit(jax.vmap(package["layer"])), jnp.ones((2, 4)))
+    assert (finding.file, finding.source) == (__file__, "fun(*args)")
+    assert f"{file}:2" in finding.hint
 
 
 @pytest.mark.parametrize("hook", ["profile", "trace"])

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental import io_callback
+from jax.experimental.compute_on import compute_on
 
 import jaxdiff as jd
 from jaxdiff._placement.check import Checker
@@ -25,13 +26,12 @@ def faults(fun, *args, **kwargs):
     return [(f.kind, f.path or f.source) for f in caught.value.report.findings]
 
 
-def on(i, x=(1.0, 1.0)):
-    return jax.device_put(jnp.array(x), jax.devices()[i])
+def on(device):
+    return jax.device_put(jnp.ones(2), device)
 
 
-def sharding(ids, *spec, **options):
-    mesh = jax.sharding.Mesh(np.array(jax.devices())[list(ids)], ("i",))
-    return jax.NamedSharding(mesh, jax.P(*spec), **options)
+def sharding(devices, *spec, **options):
+    return jax.NamedSharding(jax.sharding.Mesh(np.array(devices), ("i",)), jax.P(*spec), **options)
 
 
 def total(params, *rest, scale=1.0, **extra):
@@ -125,6 +125,23 @@ def test_decorators_and_methods():
     assert list(inspect.signature(Model().first).parameters) == ["x"]
 
 
+def test_attributes_are_kept():
+    def fun(x):
+        return x
+
+    fun.tag = "mine"
+    assert jd.jit(fun).tag == jd.jit(jax.jit(fun)).tag == "mine"
+    assert faults(jd.jit(jd.jit(fun, allow="host_argument")), np.ones(2)) == [
+        ("host_argument", "x")
+    ]
+
+
+def test_a_clean_report_equals_an_empty_one():
+    report = jd.check_placement(total)(1.0)
+    assert report == jd.Report()
+    assert hash(report) == hash(jd.Report())
+
+
 def test_stages():
     fun, x = jd.jit(total), jax.ShapeDtypeStruct((2,), float)
     assert fun.lower(x).compile()(jnp.ones(2)) == 2
@@ -164,8 +181,8 @@ def test_keys_and_refs():
     np.testing.assert_allclose(ref[...], 2 * jax.random.uniform(key, (2,)))
 
 
-def test_shardings():
-    split, whole = sharding(range(4), "i"), sharding(range(4))
+def test_shardings(cpus):
+    split, whole = sharding(cpus, "i"), sharding(cpus)
     fun = jd.jit(lambda x: {"y": [x, x]}, in_shardings=split, out_shardings=whole)
     assert fun(jax.device_put(jnp.ones(4), split))["y"][1].sharding == whole
 
@@ -208,18 +225,17 @@ def test_wrong_options(options, error, text):
         jd.jit(total, **options)
 
 
-def test_device_narrows_also_on_warm_calls():
-    devices = jax.devices()
-    assert jd.jit(total)(on(3)) == jd.jit(total, device="cpu")(on(3)) == 2
-    fun = jd.jit(total, device=devices[1:3])
-    for x in (on(1), on(1), jax.device_put(on(1), sharding([1, 2], "i"))):
+def test_device_narrows_also_on_warm_calls(cpus):
+    assert jd.jit(total)(on(cpus[3])) == jd.jit(total, device="cpu")(on(cpus[3])) == 2
+    fun = jd.jit(total, device=cpus[1:3])
+    for x in (on(cpus[1]), on(cpus[1]), jax.device_put(on(cpus[1]), sharding(cpus[1:3], "i"))):
         assert fun(x) == 2
-    for x in (on(0), jnp.ones(2), jax.device_put(on(1), sharding([2, 3], "i"))):
+    for x in (on(cpus[0]), jnp.ones(2), jax.device_put(on(cpus[1]), sharding(cpus[2:], "i"))):
         assert faults(fun, x) == [("wrong_device", "params")]
 
 
-def test_uncommitted_calls_run_on_the_device():
-    device = jax.devices()[2]
+def test_uncommitted_calls_run_on_the_device(cpus):
+    device = cpus[2]
     with jax.default_device(device):
         x = jnp.ones(2)
     fun = jd.jit(total, device=device)
@@ -236,37 +252,97 @@ def test_missing_platform():
     assert jd.jit(total, device="tpu", allow="missing_device")(1.0) == 1
 
 
-def test_host_memory():
+def test_asking_for_a_gpu_after_a_fall_back_to_the_cpu():
+    if jax.default_backend() == "gpu":
+        pytest.skip("JAX has a GPU")
+    with pytest.raises(jd.PlacementError, match=r"(?s)'gpu'.*runs on 'cpu'.*jaxdiff doctor"):
+        jd.jit(total, device="gpu")(1.0)
+    assert faults(jd.to_device, np.ones(2), "gpu") == [("missing_device", None)]
+
+
+def test_in_shardings_off_the_target(cpus):
+    options = {"in_shardings": sharding(cpus[1:2])}
+    inner = jax.jit(total, **options)
+
+    def outer(x):
+        return inner(x)
+
+    assert faults(jd.jit(outer, device=cpus[0]), jnp.ones(2)) == [("transfer", "return inner(x)")]
+    ((kind, _),) = faults(jd.jit(total, device=cpus[0], **options), jnp.ones(2))
+    assert kind == "transfer"
+    assert jd.jit(total, device=cpus[:2], **options)(jnp.ones(2)) == 2
+
+
+def test_a_mesh_off_the_target_also_on_warm_calls(cpus):
+    fun = jd.jit(total, device=cpus[:2])
+    with jax.set_mesh(sharding(cpus[:2]).mesh):
+        assert fun(1.0) == fun(1.0) == 1
+    with jax.set_mesh(sharding(cpus[2:]).mesh):
+        assert [kind for kind, _ in faults(fun, 1.0)] == ["wrong_device"]
+
+
+def test_a_ref_on_another_device(cpus):
+    near, far = jax.new_ref(on(cpus[0])), jax.new_ref(on(cpus[1]))
+    fun = jd.jit(lambda ref: ref[...].sum(), device=cpus[0])
+    assert fun(near) == fun(near) == 2
+    assert faults(fun, far) == [("wrong_device", "ref")]
+    assert [kind for kind, _ in faults(jd.jit(lambda: far[...], device=cpus[0]))] == [
+        "wrong_device"
+    ]
+
+
+@pytest.mark.parametrize("mode", [jax.grad, jax.jacfwd, jax.jacrev, jax.hessian])
+def test_derivatives_of_uncommitted_calls_run_on_the_device(mode, cpus):
+    for fun in (lambda s: s**3, lambda s: 2 * s * s):
+        result = mode(jd.jit(fun, device=cpus[1]))(1.0)
+        assert (result, result.devices()) == (mode(fun)(1.0), {cpus[1]})
+
+
+def test_computing_on_the_host():
+    def fun(x):
+        return compute_on(jnp.sin, compute_type="device_host", out_memory_spaces=space)(x)
+
+    def in_context(x):
+        with compute_on("device_host"):
+            return jnp.linalg.norm(x)
+
+    space = jax.memory.Space.Device
+    takes_function = "out_memory_spaces" in inspect.signature(compute_on).parameters
+    ((kind, source),) = faults(jd.jit(fun if takes_function else in_context), jnp.ones(2))
+    assert (kind, source[:6]) == ("transfer", "return")
+
+
+def test_host_memory(cpus):
     fun = jd.jit(total)
-    fun(jax.device_put(on(0), sharding([0])))
-    x = jax.device_put(on(0), sharding([0], memory_kind="pinned_host"))
+    fun(jax.device_put(on(cpus[0]), sharding(cpus[:1])))
+    x = jax.device_put(on(cpus[0]), sharding(cpus[:1], memory_kind="pinned_host"))
     assert faults(fun, x) == [("host_memory", "params")]
 
 
-def test_closure_on_another_device():
-    w = on(1)
+def test_closure_on_another_device(cpus):
+    w = on(cpus[1])
 
     def fun(x):
         return x * w
 
-    assert faults(jd.jit(fun, device=jax.devices()[0]), 1.0) == [("wrong_device", "return x * w")]
+    assert faults(jd.jit(fun, device=cpus[0]), 1.0) == [("wrong_device", "return x * w")]
 
 
 @pytest.mark.parametrize("where", ["host", "device"])
-def test_transfers(where):
-    place = jax.memory.Space.Host if where == "host" else jax.devices()[1]
+def test_transfers(where, cpus):
+    place = jax.memory.Space.Host if where == "host" else cpus[1]
 
     def fun(x):
         return jax.device_put(x, place)
 
-    found = faults(jd.jit(fun, device=jax.devices()[0]), on(0))
+    found = faults(jd.jit(fun, device=cpus[0]), on(cpus[0]))
     assert found == [("transfer", "return jax.device_put(x, place)")]
 
 
-def test_results_sent_to_the_host():
-    host = sharding([0], memory_kind="pinned_host")
+def test_results_sent_to_the_host(cpus):
+    host = sharding(cpus[:1], memory_kind="pinned_host")
     check = jd.check_placement(lambda x: (x, [x[:1]]), out_shardings=(None, host))
-    (finding,) = check(on(0)).findings
+    (finding,) = check(on(cpus[0])).findings
     assert (finding.kind, "float64[1]" in finding.message) == ("transfer", True)
 
 
@@ -284,6 +360,47 @@ def test_donated_twice(warm):
         step(jnp.ones(2), jnp.ones(2))
     assert faults(step, x, x) == [("donated_twice", "b")]
     assert not x.is_deleted()
+
+
+def test_two_arrays_that_share_a_donated_buffer():
+    step, x = jd.jit(lambda a, b: (a + 1, b + 1), donate_argnums=(0, 1)), jnp.ones(2) + 1
+    alias = jd.to_device(x, x.device)
+    assert [(f.kind, f.path) for f in jd.check_placement(step)(x, alias).findings] == [
+        ("donated_twice", "b")
+    ]
+    assert faults(step, x, alias) == [("donated_twice", "b")]
+    assert jd.check_placement(step)(x, jnp.copy(x)).ok
+    assert jd.check_placement(step)(jnp.ones(0), jnp.zeros(0)).ok
+
+
+@pytest.mark.parametrize("jit", [jax.jit, jd.jit])
+def test_checking_a_jitted_function_uses_its_options(jit):
+    class Model:
+        @functools.partial(jit, static_argnums=(0, 3), donate_argnames="a")
+        def step(self, a, b, n):
+            return (a + b).reshape(n, -1)
+
+    x = jnp.ones(2)
+    for fun in (
+        Model().step,
+        jit(lambda a, b, n: a.reshape(n), static_argnums=2, donate_argnums=0),
+    ):
+        assert jd.check_placement(fun)(x, x + 1, 2).ok
+        assert [f.kind for f in jd.check_placement(fun)(x, x, n=2).findings] == ["donated_twice"]
+        assert jd.check_placement(fun, donate_argnums=())(x, x, 2).ok
+
+
+def test_checking_a_jitted_function_uses_its_device_and_allowances(cpus):
+    fun = jd.jit(total, device=cpus[1], allow="host_argument")
+    report = jd.check_placement(fun)(np.ones(2), on(cpus[0]))
+    assert [f.kind for f in report.findings] == ["wrong_device"]
+    assert jd.check_placement(fun, device=cpus[0])(np.ones(2), on(cpus[0])).ok
+
+
+def test_allow_does_not_hide_the_refusal_of_an_inner_jit():
+    inner = jd.jit(total)
+    report = jd.check_placement(lambda x: x * inner(np.ones(2)), allow="host_argument")(1.0)
+    assert [(f.kind, f.path) for f in report.findings] == [("host_argument", "params")]
 
 
 def test_deleted_closure_and_residual():
@@ -305,8 +422,8 @@ def test_callbacks_are_errors(callback):
     def fun(x):
         return callback(np.negative, x, x)
 
-    assert faults(jd.jit(fun), on(0)) == [("callback", "return callback(np.negative, x, x)")]
-    np.testing.assert_array_equal(jd.jit(fun, allow=["callback"])(on(0)), -1)
+    assert faults(jd.jit(fun), jnp.ones(2)) == [("callback", "return callback(np.negative, x, x)")]
+    np.testing.assert_array_equal(jd.jit(fun, allow=["callback"])(jnp.ones(2)), -1)
 
 
 def test_debugging_is_a_warning_and_the_check_runs_nothing():

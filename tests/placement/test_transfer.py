@@ -8,8 +8,8 @@ import pytest
 import jaxdiff as jd
 
 
-def split():
-    return jax.NamedSharding(jax.sharding.Mesh(np.array(jax.devices()), ("i",)), jax.P("i"))
+def split(cpus):
+    return jax.NamedSharding(jax.sharding.Mesh(np.array(cpus), ("i",)), jax.P("i"))
 
 
 def test_only_arrays_move():
@@ -23,26 +23,25 @@ def test_only_arrays_move():
         np.testing.assert_array_equal(result, array)
 
 
-def test_destinations():
-    devices = jax.devices()
-    for x in (np.arange(4.0), jax.device_put(jnp.arange(4.0), devices[3])):
-        assert jd.to_device(x, devices[2]).devices() == {devices[2]}
-        copies = jd.to_device(x, devices[1:3])
-        assert copies.devices() == set(devices[1:3])
+def test_destinations(cpus):
+    for x in (np.arange(4.0), jax.device_put(jnp.arange(4.0), cpus[3])):
+        assert jd.to_device(x, cpus[2]).devices() == {cpus[2]}
+        copies = jd.to_device(x, cpus[1:3])
+        assert copies.devices() == set(cpus[1:3])
         assert copies.is_fully_replicated
-        assert jd.to_device(x, split()).sharding == split()
+        assert jd.to_device(x, split(cpus)).sharding == split(cpus)
 
 
 @pytest.mark.parametrize("device", [None, "cpu"])
-def test_arrays_already_there_stay(device):
-    for x in (jax.device_put(jnp.ones(4), split()), jax.random.key(0)):
+def test_arrays_already_there_stay(device, cpus):
+    for x in (jax.device_put(jnp.ones(4), split(cpus)), jax.random.key(0)):
         assert jd.to_device(x, device) is x
 
 
 @pytest.mark.parametrize("index", [None, 0, 1, slice(2)])
-def test_leaves_host_memory(index):
-    device = None if index is None else jax.devices()[index]
-    x = jax.device_put(jnp.ones(4), split().with_memory_kind("pinned_host"))
+def test_leaves_host_memory(index, cpus):
+    device = None if index is None else cpus[index]
+    x = jax.device_put(jnp.ones(4), split(cpus).with_memory_kind("pinned_host"))
     moved = jd.to_device(x, device)
     assert moved.sharding.memory_kind == "device"
     assert jd.jit(jnp.sum, device=device)(moved) == 4
@@ -85,12 +84,23 @@ def test_arrays_that_jax_cannot_hold(array, text):
         jd.to_device([array])
 
 
-def test_errors_say_where():
+def test_errors_say_where(cpus):
     with pytest.raises(ValueError, match=r"moving tree\['odd'\]"):
-        jd.to_device({"odd": np.ones(3)}, split())
+        jd.to_device({"odd": np.ones(3)}, split(cpus))
     with pytest.raises(jd.PlacementError, match="'tpu'"):
         jd.to_device(np.ones(3), "tpu")
 
 
 def test_under_transformations():
     assert jax.jit(jax.grad(lambda x: jd.to_device(x) ** 2))(3.0) == 6
+
+
+def test_an_array_that_cannot_be_converted_is_named():
+    class Tensor:
+        shape = (2,)
+
+        def __array__(self, dtype=None, copy=None):
+            raise RuntimeError("Detach it first.")
+
+    with pytest.raises(TypeError, match=r"tree\['a'\] is a .*Tensor.*Detach it first"):
+        jd.to_device({"a": Tensor()})

@@ -1,0 +1,68 @@
+"""`check_placement`: the checks of `jaxdiff.jit`, as a report."""
+
+import functools
+import types
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+
+from jaxdiff import _compat
+from jaxdiff._jaxpr.report import Report
+from jaxdiff._placement.check import Checker
+from jaxdiff._placement.devices import DeviceOption
+from jaxdiff._placement.findings import allowed_kinds
+from jaxdiff._placement.jitted import Jitted
+
+
+def check_placement(
+    fun: Callable[..., Any],
+    *,
+    device: DeviceOption = None,
+    allow: str | Iterable[str] = (),
+    **jit_options: Any,
+) -> Callable[..., Report]:
+    """Returns a function that reports what `jaxdiff.jit` would reject, and its warnings.
+
+    It only traces `fun`: nothing is compiled, run or donated.
+
+    Args:
+        fun: The function to check. If it is jitted already, its own options count too.
+        device: Where arrays belong, as for `jaxdiff.jit`.
+        allow: The finding kinds to leave out.
+        **jit_options: Options of `jax.jit`, such as `static_argnums` and `donate_argnums`.
+
+    Returns:
+        A function that takes the arguments of `fun`, or `jax.ShapeDtypeStruct` in their place,
+        and returns a `Report`.
+
+    Example:
+        >>> weights = np.ones(3)
+        >>> report = jd.check_placement(lambda x: x * weights)(jnp.ones(3))
+        >>> report.findings[0].message
+        'a NumPy array, float64[3] (24 B), is used in traced code.'
+    """
+    inner: Any = fun
+    bound: tuple[Any, ...] = ()
+    if isinstance(fun, types.MethodType) and isinstance(fun.__func__, jax.stages.Wrapped):
+        inner, bound = fun.__func__, (fun.__self__,)
+    if isinstance(inner, Jitted):
+        own = inner._checker
+        device = own.device if device is None else device
+        allow = own.allow | allowed_kinds(allow)
+        checker = Checker(own.fun, device, allow, _merged(own.options, jit_options))
+    else:
+        options = _merged(_compat.argument_options(inner), jit_options)
+        checker = Checker(inner, device, allow, options)
+
+    @functools.wraps(fun, updated=())
+    def check(*args: Any, **kwargs: Any) -> Report:
+        return checker.report((*bound, *args), kwargs)
+
+    return check
+
+
+def _merged(inherited: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """Positions and names describe the same arguments, so giving either replaces both."""
+    replaced = {name.partition("_arg")[0] for name in given}
+    return {k: v for k, v in inherited.items() if k.partition("_arg")[0] not in replaced} | given
