@@ -20,9 +20,16 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    import jax
+    from jaxdiff import _compat
 
     config.addinivalue_line("markers", "cuda: needs a CUDA device; see --require-cuda")
+    # A test module may choose a count as it is imported, or may start the backend right then.
+    _compat.before_backends_start(_ask_for_two_cpu_devices)
+
+
+def _ask_for_two_cpu_devices() -> None:
+    import jax
+
     in_flags = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
     if jax.config.values["jax_num_cpu_devices"] < 0 and not in_flags:
         with contextlib.suppress(RuntimeError):  # The backend is running: the fixture will say so.

@@ -27,8 +27,8 @@ X64 = "import os; os.environ['JAX_ENABLE_X64'] = '1'\n"
 
 @pytest.fixture
 def run(tmp_path):
-    def run(conftest, *options):
-        (tmp_path / "test_suite.py").write_text(SUITE)
+    def run(conftest, *options, suite=SUITE):
+        (tmp_path / "test_suite.py").write_text(suite)
         (tmp_path / "conftest.py").write_text(conftest)
         env = {k: v for k, v in os.environ.items() if not k.startswith(("JAX_", "XLA_", "PYTEST"))}
         env |= {"JAX_PLATFORMS": "cpu", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "COLUMNS": "200"}
@@ -39,7 +39,7 @@ def run(tmp_path):
 
 
 def test_a_second_cpu_device_exposes_misplaced_state_and_cuda_skips(run):
-    output = run(X64, "-p", "jaxdiff.testing.plugin")
+    output = run(X64, "-p", "jaxdiff.testing.plugin", suite=f"{SUITE}\nAT_IMPORT = jnp.ones(2)")
     assert "test_builds_on_the_default_device[second_cpu] FAILED" in output
     assert "test_marked SKIPPED (JAX has no CUDA device" in output
     assert "1 failed, 4 passed, 3 skipped" in output
@@ -57,3 +57,13 @@ def test_a_backend_that_started_too_early_is_explained(run):
     output = run(X64 + "import jax; jax.devices()", "-p", "jaxdiff.testing.plugin")
     assert "[second_cpu] SKIPPED (JAX started with one CPU device" in output
     assert "3 passed, 5 skipped" in output
+
+
+def test_a_test_module_may_choose_the_device_count(run):
+    suite = (
+        "import os\n"
+        "os.environ['XLA_FLAGS'] = '--xla_force_host_platform_device_count=8'\n"
+        "import jax\n"
+        "def test_count(): assert jax.device_count() == 8\n"
+    )
+    assert "1 passed" in run("", "-p", "jaxdiff.testing.plugin", suite=suite)
