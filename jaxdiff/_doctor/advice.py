@@ -44,11 +44,15 @@ def advice_for(error: str, found: Installation) -> str | None:
 
 def platforms_fix(error: str, found: Installation) -> str | None:
     """The fix, if JAX raised `error` on starting the backends that the user has named."""
-    if not (platforms := found.environment.get("JAX_PLATFORMS")) or platforms == "cpu":
+    fixes = [
+        f"{name} is {value!r}. Unset it, or name only backends that can start."
+        for name in ("JAX_PLATFORMS", "JAX_PLATFORM_NAME")
+        if (value := found.environment.get(name)) and value != "cpu"
+    ]
+    if not fixes:
         return None
-    fix = f"JAX_PLATFORMS is {platforms!r}. Unset it, or name only backends that can start."
     advice = gpu_fix(error, found) if found.asks_for_gpu else advice_for(error, found)
-    return f"{advice}\n{fix}" if advice else fix
+    return "\n".join([advice, *fixes] if advice else fixes)
 
 
 def gpu_fix(error: str, found: Installation) -> str:

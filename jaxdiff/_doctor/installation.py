@@ -54,8 +54,9 @@ class Installation:
 
     @property
     def asks_for_gpu(self) -> bool:
-        """Whether JAX_PLATFORMS names the CUDA backend."""
-        return bool({"cuda", "gpu"} & set(self.environment.get("JAX_PLATFORMS", "").split(",")))
+        """Whether JAX_PLATFORMS or JAX_PLATFORM_NAME names the CUDA backend."""
+        names = self.environment.get("JAX_PLATFORMS", "").split(",")
+        return bool({"cuda", "gpu"} & {*names, self.environment.get("JAX_PLATFORM_NAME")})
 
 
 def read_installation() -> Installation:

@@ -171,13 +171,16 @@ def test_choosing_the_cpu_is_an_error_only_if_a_gpu_is_required(name, value):
     assert problem.hint.startswith(f"Unset {name}")
 
 
-def test_asking_for_cuda_without_it():
+@pytest.mark.parametrize(
+    ("name", "value"), [("JAX_PLATFORMS", "cuda"), ("JAX_PLATFORM_NAME", "gpu")]
+)
+def test_asking_for_cuda_without_it(name, value):
     step = {"event": "step", "stage": "start", "subject": "", "backend": ""}
     run = Run([step, {"event": "raised", "text": "AssertionError"}], "", 0)
-    problem = early_end(run, machine(environment={"JAX_PLATFORMS": "cuda"}), 60)
+    problem = early_end(run, machine(environment={name: value}), 60)
     assert problem.kind == "backend_failed"
     assert 'pip install "jax[cuda13]' in problem.hint
-    assert "JAX_PLATFORMS is 'cuda'" in problem.hint
+    assert f"{name} is {value!r}. Unset it" in problem.hint
 
 
 def test_a_working_gpu_keeps_its_plugins_warning():
