@@ -86,7 +86,7 @@ def _vanished(before: list[Constant], after: list[Constant]) -> list[Constant]:
     """
 
     def by_type(found: list[Constant]) -> dict[Hashable, list[Constant]]:
-        groups = defaultdict(list)
+        groups: dict[Hashable, list[Constant]] = defaultdict(list)
         for c in {id(c.value): c for c in reversed(found)}.values():
             groups[c.value.shape, c.value.dtype].append(c)
         return groups

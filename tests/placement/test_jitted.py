@@ -1,5 +1,6 @@
 """`jd.jit` checks its arguments, and otherwise behaves as `jax.jit`."""
 
+import contextlib
 import copy
 import functools
 import gc
@@ -253,8 +254,8 @@ def test_missing_platform():
 
 
 def test_asking_for_a_gpu_after_a_fall_back_to_the_cpu():
-    if jax.default_backend() == "gpu":
-        pytest.skip("JAX has a GPU")
+    with contextlib.suppress(RuntimeError):
+        pytest.skip(f"JAX has a GPU: {jax.devices('gpu')}")
     with pytest.raises(jd.PlacementError, match=r"(?s)'gpu'.*runs on 'cpu'.*jaxdiff doctor"):
         jd.jit(total, device="gpu")(1.0)
     assert faults(jd.to_device, np.ones(2), "gpu") == [("missing_device", None)]

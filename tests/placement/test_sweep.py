@@ -4,6 +4,8 @@ Each function is called with the first of a few argument patterns that it accept
 prints the counts.
 """
 
+import collections
+import functools
 import inspect
 import warnings
 
@@ -37,78 +39,127 @@ def lenient():
 
 
 def traces(fun, *args):
+    """The jaxpr of a call that works. The checker then finds this trace in JAX's cache."""
     try:
-        return jax.make_jaxpr(lambda *args: fun(*args))(*args)
+        return jax.jit(fun).trace(*args).jaxpr
     except Exception:
         return None
 
 
+@functools.cache
 def library_calls():
-    arrays = {**jd.to_device(HOST), "k": jax.random.key(0)}
+    arrays, calls = {**jd.to_device(HOST), "k": jax.random.key(0)}, {}
     for module in MODULES:
         for name in sorted(set(dir(module)) - NOT_ARRAY_CODE):
             fun = getattr(module, name, None)
-            if name.startswith("_") or not callable(fun) or inspect.isclass(fun):
+            if name.startswith("_") or not callable(fun) or inspect.isclass(fun) or fun in calls:
                 continue
             for pattern in ["k", "kv", "kvv"] if module is jax.random else PATTERNS:
                 args = [arrays[letter] for letter in pattern]
-                if traces(fun, *args):
-                    yield f"{module.__name__}.{name}", fun, pattern, args
+                if accepts(fun, args) and traces(lambda *args, fun=fun: fun(*args), *args):
+                    calls[fun] = f"{module.__name__}.{name}", fun, pattern, args
                     break
+    return list(calls.values())
 
 
+def accepts(fun, args):
+    """Whether the number of arguments fits, which is far quicker to learn than by tracing."""
+    try:
+        inspect.signature(fun).bind(*args)
+    except TypeError:
+        return False
+    except ValueError:
+        pass
+    return True
+
+
+@functools.cache
 def optimiser_steps():
-    x = jnp.ones((4, 4))
+    x, steps = jnp.ones((3, 3)), []
     for name in dir(optax):
         try:
             optimiser = getattr(optax, name)(0.1)
-            state = optimiser.init(x)
+            state = jax.eval_shape(optimiser.init, x)
         except Exception:
             continue
-        yield f"optax.{name}", optimiser.update, [x, state, x]
+        steps.append((f"optax.{name}", optimiser.update, [x, state, x]))
+    return steps
+
+
+def gradient_of(fun):
+    def gradient(*args):
+        result, pullback = jax.vjp(fun, *args)
+        return pullback(result)
+
+    return gradient
+
+
+def plantings():
+    """Each call with one array in NumPy; some of them under a gradient; and optimiser steps."""
+    for n, (name, fun, pattern, args) in enumerate(library_calls()):
+        slots = [i for i, letter in enumerate(pattern) if letter in HOST]
+        if slots:
+            i = slots[n % len(slots)]
+            yield "gradient" if n % 5 == 0 else "call", name, fun, args, i, HOST[pattern[i]]
+    for name, update, args in optimiser_steps()[::2]:
+        yield "step", name, update, args, 0, HOST["M"]
+
+
+def has_host_constant(traced):
+    """Read from the jaxpr itself, inner ones included, so as not to trust the checker's walk."""
+    jaxpr = getattr(traced, "jaxpr", traced)
+    atoms = [*jaxpr.outvars, *(x for eqn in jaxpr.eqns for x in eqn.invars)]
+    values = [*getattr(traced, "consts", ()), *(getattr(x, "val", None) for x in atoms)]
+    params = jax.tree.leaves([eqn.params for eqn in jaxpr.eqns])
+    return any(isinstance(x, np.ndarray) and x.ndim > 0 for x in values) or any(
+        has_host_constant(param) for param in params if hasattr(param, "eqns")
+    )
 
 
 def test_clean_programs_raise_at_most_one_false_alarm_in_250():
     programs = list(optimiser_steps())
-    for name, fun, _, args in library_calls():
+    for n, (name, fun, _, args) in enumerate(library_calls()):
 
         def beside_harmless_numpy(*args, fun=fun):
             last = args[-1]
             return fun(*args), jnp.array([0.2, 0.3, 0.5]), last.reshape(np.array(last.shape, int))
 
-        def gradient(*args, fun=fun):
-            result, pullback = jax.vjp(fun, *args)
-            return pullback(result)
-
-        programs += [(name, beside_harmless_numpy, args), (f"gradient of {name}", gradient, args)]
+        # A gradient traces the call as well, so one of the two is enough.
+        if n % 2 == 0 and traces(gradient := gradient_of(fun), *args):
+            programs.append((f"gradient of {name}", gradient, args))
+        else:
+            programs.append((name, beside_harmless_numpy, args))
     reports = {
         name: jd.check_placement(fun)(*args) for name, fun, args in programs if traces(fun, *args)
     }
     alarms = [name for name, report in reports.items() if report.findings]
-    print(f"\n{len(alarms)} false alarms in {len(reports)} programs: {alarms}")
-    assert len(reports) > 700
+    gradients = sum(name.startswith("gradient") for name in reports)
+    print(
+        f"\n{len(alarms)} false alarms in {len(reports)} programs, {gradients} gradients: {alarms}"
+    )
+    assert len(reports) > 500 and gradients > 150
     assert len(alarms) <= len(reports) / 250, alarms
 
 
 def test_at_least_97_percent_of_planted_arrays_are_found_at_their_line():
-    found, missed, absent = [], [], []
-    for name, fun, pattern, args in library_calls():
-        for i, letter in enumerate(pattern):
-            if letter not in HOST:
-                continue
-            planted = HOST[letter].copy()
+    found, missed, absent = collections.Counter(), [], []
+    for kind, name, fun, args, i, array in plantings():
+        planted = array.copy()
 
-            def faulty(*args, fun=fun, i=i, planted=planted):
-                return fun(*args[:i], planted, *args[i + 1 :])
+        def faulty(*args, fun=fun, i=i, planted=planted):
+            return fun(*args[:i], planted, *args[i + 1 :])
 
-            if not (program := traces(faulty, *args)):
-                continue
-            lines = {finding.line for finding in jd.check_placement(faulty)(*args).findings}
-            if lines == {faulty.__code__.co_firstlineno + 1}:
-                found.append(name)
-            else:
-                # Functions such as `zeros_like` read only a shape, and leave no array to find.
-                (missed if program.consts or lines else absent).append(name)
-    print(f"\n{len(found)} found; missed: {missed}; not in the program: {absent}")
-    assert len(found) > 500
-    assert len(found) >= 0.97 * (len(found) + len(missed)), missed
+        checked = gradient_of(faulty) if kind == "gradient" else faulty
+        if not (program := traces(checked, *args)):
+            continue
+        lines = {finding.line for finding in jd.check_placement(checked)(*args).findings}
+        if lines == {faulty.__code__.co_firstlineno + 1}:
+            found[kind] += 1
+        else:
+            # Functions that read only a shape or a flag leave no array to find.
+            (missed if lines or has_host_constant(program) else absent).append(name)
+    total = found.total()
+    print(f"\n{total} found ({dict(found)}); missed: {missed}; not in the program: {absent}")
+    assert found["call"] > 300 and found["gradient"] > 50 and found["step"] > 20
+    assert total >= 0.97 * (total + len(missed)), missed
+    assert len(absent) <= 30, absent
