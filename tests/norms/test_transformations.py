@@ -130,14 +130,14 @@ def test_contexts(context):
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("p", [2, np.inf])
-def test_a_split_array_is_not_gathered(axis_type, p):
+def test_a_split_array_is_not_gathered(axis_type, p, cpus):
     x = np.random.default_rng(0).normal(size=(4, 1024))
 
     def loss(x):
         return jnp.sin(jd.normalize(x, p)).sum()
 
     expected = jax.grad(loss)(x)
-    with jax.set_mesh(jax.make_mesh((4,), ("i",), (axis_type,))):
+    with jax.set_mesh(jax.make_mesh((4,), ("i",), (axis_type,), devices=cpus)):
         split = jax.device_put(x, P(None, "i"))
         compiled = jax.jit(jax.grad(loss)).lower(split).compile()
         assert_allclose(compiled(split), expected, atol=1e-13)
@@ -146,14 +146,14 @@ def test_a_split_array_is_not_gathered(axis_type, p):
     assert "all-to-all" not in compiled.as_text()
 
 
-def test_shard_map():
+def test_shard_map(cpus):
     x = np.random.default_rng(0).normal(size=(8, 300))
 
     def local(x):
         return (jd.normalize(x, np.inf) + jd.clip_norm(x, 1.0, axis=1))[:, :2] * jd.cdist(x, x + 1)
 
     expected = jax.grad(lambda x: jax.vmap(local)(x.reshape(4, 2, -1)).sum())(x)
-    with jax.set_mesh(jax.make_mesh((4,), ("i",), (AxisType.Explicit,))):
+    with jax.set_mesh(jax.make_mesh((4,), ("i",), (AxisType.Explicit,), devices=cpus)):
         mapped = jax.shard_map(local, out_specs=P("i"))
         split = jax.device_put(x, P("i"))
         assert_allclose(jax.jit(jax.grad(lambda x: mapped(x).sum()))(split), expected, atol=1e-12)
@@ -161,23 +161,23 @@ def test_shard_map():
     assert_allclose(slope, np.vdot(expected, x))
 
 
-def test_shard_map_with_a_replicated_operand():
+def test_shard_map_with_a_replicated_operand(cpus):
     def local(w, z):
         return jd.clip_norm(w, z[0]) + jd.normalize((z, w))[1] * jd.norm((z, w), 3)
 
     w, z = X[0], np.arange(1.0, 9)
     expected = jax.grad(lambda w: jax.vmap(local, (None, 0))(w, z.reshape(4, 2)).sum())(w)
-    mesh = jax.make_mesh((4,), ("i",), (AxisType.Auto,))
+    mesh = jax.make_mesh((4,), ("i",), (AxisType.Auto,), devices=cpus)
     mapped = jax.shard_map(local, mesh=mesh, in_specs=(P(), P("i")), out_specs=P("i"))
     for mode in MODES:
         assert_allclose(jax.jit(mode(lambda w: mapped(w, z).sum()))(w), expected)
 
 
-def test_cdist_of_split_points():
+def test_cdist_of_split_points(cpus):
     x = np.random.default_rng(0).normal(size=(200, 32))
     step = jax.value_and_grad(lambda x: jd.cdist(x, x).sum())
     expected = step(x)
-    with jax.set_mesh(jax.make_mesh((4,), ("i",), (AxisType.Explicit,))):
+    with jax.set_mesh(jax.make_mesh((4,), ("i",), (AxisType.Explicit,), devices=cpus)):
         value, gradient = jax.jit(step)(jax.device_put(x, P("i")))
     assert gradient.sharding.spec[0] == "i"
     assert_allclose(value, expected[0])

@@ -68,8 +68,8 @@ def test_linearize_and_its_transpose():
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_sharded(mode):
-    explicit = jax.make_mesh((4,), ("i",), (AxisType.Explicit,))
+def test_sharded(mode, cpus):
+    explicit = jax.make_mesh((4,), ("i",), (AxisType.Explicit,), devices=cpus)
     with jax.set_mesh(explicit):
         x = jax.device_put(X, P("i"))
         mapped = jax.shard_map(sine, out_specs=P("i"))
