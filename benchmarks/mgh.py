@@ -3,6 +3,9 @@
 From J. J. Moré, B. S. Garbow and K. E. Hillstrom, "Testing unconstrained optimization software",
 ACM Transactions on Mathematical Software 7 (1981), 17-41. `minima` are the published values of the
 sum of squares at the global and the known local minima, to six digits.
+
+These are 24 of the 35. Left out are Jennrich-Sampson, Meyer, Gulf, both Osborne problems, Watson,
+the trigonometric function, Broyden banded, both rank-1 linear problems, and Chebyquad.
 """
 
 from collections.abc import Callable

@@ -70,7 +70,7 @@ SOLVERS = {
     "jaxdiff ssbroyden": with_minimize(jd.optimize.bfgs("ssbroyden")),
     "SciPy BFGS": with_scipy,
     "Optimistix BFGS": with_optimistix,
-    "optax.lbfgs": with_minimize(optax.lbfgs()),
+    "optax.lbfgs, in minimize": with_minimize(optax.lbfgs()),
 }
 
 
@@ -86,14 +86,15 @@ def problems():
                 solved = any(abs(value - m) <= max(1e-5 * m, 1e-10) for m in problem.minima)
                 runs[name][f"{problem.name} ×{factor}"] = int(evaluations) if solved else None
         jax.clear_caches()
-    print_header("Solver", "Solved", "Evaluations ÷ SciPy's, on runs both solve", "Not solved")
+    print_header("Solver", "Solved", "Evaluations ÷ SciPy's: total", "median", "Not solved")
     reference = runs["SciPy BFGS"]
     for name, counts in runs.items():
         failed = [run for run, count in counts.items() if count is None]
         shared = [run for run in counts if counts[run] and reference[run]]
         cost = sum(counts[run] for run in shared) / sum(reference[run] for run in shared)
+        median = np.median([counts[run] / reference[run] for run in shared])
         solved = f"{len(counts) - len(failed)} of {len(counts)}"
-        print_row([name, solved, f"{cost:.2f}", ", ".join(failed)])
+        print_row([name, solved, f"{cost:.2f}", f"{median:.2f}", ", ".join(failed)])
 
 
 def starts():
@@ -120,7 +121,10 @@ def starts():
 
 
 def iteration(steps=20):
-    """Every contender takes `steps` steps on a loss whose own cost is linear in n."""
+    """The loss's own cost is linear in n.
+
+    An Optimistix step is one evaluation, accepted or not. SciPy takes two steps, with its set-up.
+    """
     print_header("n", "Read and write H, ms", "jaxdiff ×", "Optimistix ×", "SciPy ×")
     for n in (1000, 3000):
         weights = jnp.logspace(-3, 0, n)

@@ -30,12 +30,17 @@ def split_alike(*arrays: jax.Array) -> Sequence[jax.Array]:
     return [split(x) for x in arrays]
 
 
+def varying_axes(x: jax.Array) -> frozenset[str]:
+    """The axes of a `shard_map` over which `x` may differ."""
+    return jax.typeof(x).manual_axis_type.varying
+
+
 def vary_alike(*arrays: jax.Array) -> list[jax.Array]:
     """In `shard_map`, types each array as varying wherever one does. It compiles to nothing.
 
     A rule's cotangents vary with all its operands, and must have the types of those operands.
     """
-    owned = [jax.typeof(x).manual_axis_type.varying for x in arrays]
+    owned = list(map(varying_axes, arrays))
     union = frozenset().union(*owned)
     return [
         x if own == union else jax.lax.pcast(x, tuple(sorted(union - own)), to="varying")

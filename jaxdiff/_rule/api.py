@@ -10,7 +10,7 @@ from jax.extend.core import valid_jaxtype
 
 from jaxdiff._compat import is_staging
 from jaxdiff._rule.primitives import call
-from jaxdiff._rule.traced import Rule, TraceCache
+from jaxdiff._rule.traced import Rule, TraceCache, is_mutable
 
 T = TypeVar("T")
 
@@ -175,10 +175,6 @@ def _static_key(value: Any) -> tuple[type, Any]:
     """Tells apart values that compare equal but trace differently: 1, 1.0 and True; ±0.0."""
     if isinstance(value, tuple):
         return type(value), tuple(map(_static_key, value))
-    if (
-        type(value).__hash__ is object.__hash__
-        and hasattr(value, "__dict__")
-        and not callable(value)
-    ):
+    if is_mutable(value):
         return type(value), vars(value)  # It can change, so make the key unhashable.
     return type(value), repr(value) if isinstance(value, float | complex) else value

@@ -149,6 +149,12 @@ def replaced(values: Sequence[Any], chosen: Sequence[bool], new: Sequence[Any]) 
     return [next(rest) if c else x for x, c in zip(values, chosen, strict=True)]
 
 
+def is_mutable(value: Any) -> bool:
+    """Whether `value` holds data that can change without changing its hash."""
+    by_identity = type(value).__hash__ is object.__hash__
+    return by_identity and hasattr(value, "__dict__") and not callable(value)
+
+
 def is_inexact(x: Any) -> bool:
     return jnp.issubdtype(x.dtype, jnp.inexact)
 

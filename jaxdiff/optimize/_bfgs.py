@@ -17,6 +17,9 @@ from jaxdiff.optimize._parameters import Layout, conjugate, filled, parameters, 
 class BFGSState(NamedTuple):
     """The state of `bfgs`, a pytree of arrays. Vectors run over the parameters' real entries.
 
+    The matrix and the `last_` fields belong together: to start afresh, set `restart` to true
+    rather than replace any of them.
+
     Attributes:
         count: The steps taken.
         resets: How often the inverse Hessian was started afresh.
@@ -119,7 +122,7 @@ def _initial_state(params: Any) -> BFGSState:
         restart=jnp.array(True),
         value=jnp.array(jnp.inf, real_dtype(params)),
         grad=Layout(params).unflatten(zeros),
-        inverse_hessian=hessian.fresh(zeros),
+        inverse_hessian=hessian.fresh(point, zeros[0], zeros),
         last_point=point,
         last_value=jnp.zeros((), point.dtype),
         last_gradient=zeros,
@@ -152,7 +155,7 @@ def _step(
         )
     point, gradient = layout.flatten(found), layout.flatten(updates)
     value = jnp.asarray(value).astype(layout.dtype)
-    matrix, direction, restart = _direction(scaling, state, point, gradient)
+    matrix, direction, restart = _direction(scaling, state, point, value, gradient)
 
     # Start from the step that would repeat the last decrease, were the loss a parabola.
     slope = dot(gradient, direction)
@@ -182,7 +185,11 @@ def _step(
 
 @functools.partial(jax.jit, static_argnums=0)
 def _direction(
-    scaling: hessian.Scaling, state: BFGSState, point: jax.Array, gradient: jax.Array
+    scaling: hessian.Scaling,
+    state: BFGSState,
+    point: jax.Array,
+    value: jax.Array,
+    gradient: jax.Array,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Learns from the last step. Returns H, the direction -Hg, and whether H was started afresh."""
     s, y = point - state.last_point, gradient - state.last_gradient
@@ -197,7 +204,10 @@ def _direction(
     restart = state.restart | ~(descends & jnp.isfinite(direction).all())
     # A branch, not a select: XLA would redo the update's vector arithmetic for every matrix entry.
     matrix = jax.lax.cond(
-        restart, lambda _: hessian.fresh(gradient), update.matrix, state.inverse_hessian
+        restart,
+        lambda _: hessian.fresh(point, value, gradient),
+        update.matrix,
+        state.inverse_hessian,
     )
     return matrix, jnp.where(restart, -matrix[0, 0] * gradient, direction), restart
 

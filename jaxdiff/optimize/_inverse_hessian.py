@@ -26,13 +26,17 @@ def dot(a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.matmul(a, b, precision="highest")
 
 
-def fresh(gradient: jax.Array) -> jax.Array:
+def fresh(point: jax.Array, value: jax.Array, gradient: jax.Array) -> jax.Array:
     """The multiple of the identity to start or restart from, in the gradient's dtype.
 
-    Its step is the gradient, kept to a length that a line search can correct.
+    Its step is the gradient, kept to a length that a line search can correct, and long enough to
+    move both the point and the loss by well over their rounding errors.
     """
     length = norm(gradient)
-    scale = jnp.clip(length, _SHORTEST_FIRST_STEP, 1) / jnp.where(length == 0, 1, length)
+    length = jnp.where(length == 0, 1, length)
+    span = (jnp.abs(value) + dot(jnp.abs(gradient), jnp.abs(point))) / length
+    visible = float(jnp.finfo(length.dtype).eps) ** 0.5 * span
+    scale = jnp.maximum(jnp.clip(length, _SHORTEST_FIRST_STEP, 1), visible) / length
     scale = jnp.where(jnp.isfinite(scale), scale, 1)
     rows, columns = (lax.broadcasted_iota(jnp.int32, gradient.shape * 2, axis) for axis in (0, 1))
     return jnp.where(rows == columns, scale, 0)

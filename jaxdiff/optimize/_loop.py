@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
+from jaxdiff._entrywise import times
 from jaxdiff.optimize._bfgs import BFGSState
 from jaxdiff.optimize._parameters import conjugate
 from jaxdiff.optimize._progress import Progress
@@ -36,8 +37,23 @@ class _Point(NamedTuple):
 
     @property
     def steepness(self) -> jax.Array:
-        sizes = [jnp.abs(g).max(initial=0) for g in jax.tree.leaves(self.grad)]
-        return functools.reduce(jnp.maximum, [size.astype(float) for size in sizes])
+        return _largest(jax.tree.leaves(self.grad))
+
+    def is_flat(self, units: Any = 1.0) -> jax.Array:
+        """Each leaf has the tolerance of its own precision."""
+        return _all(_largest([g]) <= _eps(g) ** 0.5 * units for g in jax.tree.leaves(self.grad))
+
+    def meets_default(self, start: "_Point") -> jax.Array:
+        """A gradient can be small merely because the loss is small, or a parameter large."""
+        size = jnp.abs(start.value).astype(float)
+        slope = size / jnp.maximum(1, _largest(jax.tree.leaves(start.params)))
+        size = jnp.maximum(size, jnp.abs(self.value).astype(float))
+        pairs = zip(jax.tree.leaves(self.grad), jax.tree.leaves(self.params), strict=True)
+        # For parameters up to 1 the first test is enough, and holds even where the loss is 0.
+        relative = _all(
+            _largest([jnp.where(abs(x) > 1, g * x, 0)]) <= _eps(g) ** 0.5 * size for g, x in pairs
+        )
+        return self.is_flat(jnp.minimum(1, jnp.maximum(start.steepness, slope))) & relative
 
 
 class _Run(NamedTuple):
@@ -47,7 +63,7 @@ class _Run(NamedTuple):
     status: jax.Array
     steps: jax.Array
     evaluations: jax.Array
-    least_steepness: jax.Array
+    flattest: _Point
     unmoved: jax.Array
     idle: jax.Array
 
@@ -69,20 +85,17 @@ def run(
         return _Point(params, *jax.value_and_grad(lambda p: loss(p)[0])(params))
 
     start, state = evaluate(params), optimizer.init(params)
-    eps = max(float(jnp.finfo(x.dtype).eps) for x in jax.tree.leaves(start))
-    # By default a gradient that is small from the start must still shrink, if it can: the loss may
-    # only be in small units.
-    enough = eps**0.5 if gtol is None else gtol
-    goal = enough * jnp.minimum(1, start.steepness) if gtol is None else enough
+    eps = _eps(start.value)
     bar = Progress()
 
     def judged(run: _Run, stuck: jax.Array) -> _Run:
         point, best = run.point, run.best
         # A flat spot above a point already seen is no minimum, unless rounding explains the gap.
-        lowest = point.value - best.value <= eps**0.5 * (abs(best.value) + abs(start.value))
-        flat = point.steepness <= jnp.where(stuck, enough, goal)
+        rounding = 64 * eps * abs(best.value) + eps**0.5 * (start.value - best.value)
+        flat = point.meets_default(start) if gtol is None else point.steepness <= gtol
+        converged = flat & (point.value - best.value <= rounding)
         status = jnp.select(
-            [~point.finite, flat & lowest, stuck, run.steps >= max_steps],
+            [~point.finite, converged, stuck, run.steps >= max_steps],
             [
                 int(s)
                 for s in (
@@ -94,9 +107,7 @@ def run(
             ],
             _RUNNING,
         )
-        return run._replace(
-            status=status.astype(jnp.int32), best=_choose(flat & lowest, point, best)
-        )
+        return run._replace(status=status.astype(jnp.int32), best=_choose(converged, point, best))
 
     def step(run: _Run) -> _Run:
         point, grad = run.point, conjugate(run.point.grad)
@@ -110,6 +121,7 @@ def run(
         stuck = ~new.finite
         new = _choose(stuck, point, new)
         moved = ~_all(jax.tree.leaves(jax.tree.map(jnp.equal, new.params, point.params)))
+        flatter = new.steepness < run.flattest.steepness
         gained = new.value < run.best.value - 4 * eps * abs(run.best.value)
         run = _Run(
             point=new,
@@ -118,9 +130,9 @@ def run(
             status=run.status,
             steps=run.steps + 1,
             evaluations=run.evaluations + evaluations,
-            least_steepness=jnp.minimum(run.least_steepness, new.steepness),
+            flattest=_choose(flatter, new, run.flattest),
             unmoved=jnp.where(moved, 0, run.unmoved + 1),
-            idle=jnp.where(gained | (new.steepness < run.least_steepness), 0, run.idle + 1),
+            idle=jnp.where(gained | flatter, 0, run.idle + 1),
         )
         # Other optimisers rest or climb by design, in a warm-up or on their momentum.
         if isinstance(_last(state), _SEARCHES):
@@ -130,8 +142,20 @@ def run(
         return judged(run, stuck)
 
     zero = jnp.zeros((), jnp.int32)
-    first = _Run(start, start, state, zero, zero, zero + 1, start.steepness, zero, zero)
+    first = _Run(start, start, state, zero, zero, zero + 1, start, zero, zero)
     end = lax.while_loop(lambda run: run.status == _RUNNING, step, judged(first, jnp.array(False)))
+    if gtol is None:
+        # A start near the minimum cannot meet the stricter default.
+        flattest = end.flattest
+        stalled = end.status == int(Status.STALLED)
+        level = flattest.value - end.best.value <= eps**0.5 * abs(end.best.value)
+        doubt = stalled & level & flattest.is_flat()
+        settled = lax.cond(doubt, lambda: _is_settled(evaluate, flattest), lambda: False)
+        end = end._replace(
+            best=_choose(settled, flattest, end.best),
+            status=jnp.where(settled, int(Status.CONVERGED), end.status),
+            evaluations=end.evaluations + doubt.astype(jnp.int32),
+        )
     if progress:
         bar.show(end.steps, max_steps, end.best.value, last=True)
     return MinimizeResult(
@@ -144,6 +168,26 @@ def run(
         resets=sum((s.resets for s in _searches(end.state) if isinstance(s, BFGSState)), zero),
         state=end.state,
     )
+
+
+def _is_settled(evaluate: Callable[[Any], _Point], point: _Point) -> jax.Array:
+    """Whether rounding, of the point or of the loss, hides what a step downhill could still gain.
+
+    A short step gives the curvature, and so the place and depth of the minimum along it.
+    """
+
+    def nudge(x: jax.Array, g: jax.Array) -> jax.Array:
+        return times(-jnp.sign(g).conj(), _eps(x) ** 0.5 * jnp.abs(x))
+
+    def slope(grad: Any) -> jax.Array:
+        parts = jax.tree.map(lambda g, s: (g * s).real.astype(float).sum(), grad, step)
+        return jnp.stack(jax.tree.leaves(parts)).sum()
+
+    step = jax.tree.map(nudge, point.params, point.grad)
+    before, after = slope(point.grad), slope(evaluate(optax.apply_updates(point.params, step)).grad)
+    distance, eps = before / jnp.where(after > before, before - after, -1), _eps(point.value)
+    shallow = -before * distance <= 64 * eps * abs(point.value).astype(float)
+    return (after > before) & ((distance <= eps**0.25) | shallow)
 
 
 def _advance(
@@ -202,3 +246,11 @@ def _choose(condition: jax.Array, a: _Point, b: _Point) -> _Point:
 
 def _all(conditions: Any) -> jax.Array:
     return jnp.stack([condition.all() for condition in conditions]).all()
+
+
+def _largest(leaves: list[jax.Array]) -> jax.Array:
+    return jnp.stack([jnp.abs(x).max(initial=0).astype(float) for x in leaves]).max()
+
+
+def _eps(x: jax.Array) -> float:
+    return float(jnp.finfo(x.dtype).eps)

@@ -13,9 +13,10 @@ import optax
 
 from jaxdiff._compat import is_staging
 from jaxdiff._rule import custom_vjp
+from jaxdiff._rule.traced import is_mutable
 from jaxdiff.optimize import _loop
 from jaxdiff.optimize._bfgs import bfgs
-from jaxdiff.optimize._parameters import filled, is_parameter, parameters
+from jaxdiff.optimize._parameters import filled, is_parameter, parameters, settings
 from jaxdiff.optimize._result import MinimizeResult
 
 
@@ -43,9 +44,9 @@ def minimize(
         params: The start, any pytree. Real and complex leaves are optimised; the rest stay fixed.
         args: A tuple of further arguments. Arrays and numbers in it are traced.
         optimizer: Any optax optimiser, `bfgs()` by default. Reuse one object to compile once.
-        gtol: The largest magnitude allowed in the gradient. The default is the square root of the
-            precision, 3.5e-4 in float32 and 1.5e-8 in float64. If the first gradient is below 1,
-            that default is scaled down with it, for as long as steps still help.
+        gtol: The largest magnitude allowed in the gradient. The default is the square root of each
+            leaf's precision, 3.5e-4 in float32 and 1.5e-8 in float64. It is made stricter for
+            a loss in small units, and for parameters in large ones.
         max_steps: The most steps to take.
         has_aux: Whether `fun` also returns auxiliary data.
         progress: Whether to show a progress bar. Without it, the loop never calls the host.
@@ -65,6 +66,8 @@ def minimize(
             f"minimize: `args` must be a tuple, got {type(args).__name__}. Write args=(data,)."
         )
     optimizer = bfgs() if optimizer is None else optimizer
+    if isinstance(optimizer, optax.MultiSteps):
+        optimizer = optimizer.gradient_transformation()
     if not isinstance(optimizer, optax.GradientTransformation):
         raise TypeError(
             f"minimize: `optimizer` must be an optax transformation, got {optimizer!r}. "
@@ -75,10 +78,11 @@ def minimize(
 
     parameters("minimize", params)
     leaves, tree = jax.tree.flatten((params, tuple(args)))
-    traced = [leaf if _is_traced(leaf) else None for leaf in leaves]
-    static = tuple(None if _is_traced(leaf) else leaf for leaf in leaves)
+    pairs = zip(leaves, settings((params, tuple(args))), strict=True)
+    traced = [leaf if _is_traced(leaf) and not fixed else None for leaf, fixed in pairs]
+    static = tuple(leaf if t is None else None for leaf, t in zip(leaves, traced, strict=True))
     problem = _Problem(tree, static, optimizer, bool(has_aux), bool(progress))
-    result = _solver(fun, problem)(problem, traced, gtol, max_steps)
+    result = _solver(fun, problem)(traced, gtol, max_steps)
     if progress and not is_staging():
         jax.block_until_ready(result)  # Or a notebook would draw the bar under a later cell.
     return result._replace(params=filled(result.params, params))
@@ -121,22 +125,26 @@ def _solve(
 _no_derivative = custom_vjp(lambda x: x)
 _no_derivative.defvjp(lambda x: (x, None), lambda _, g: (g * jnp.nan,))
 
-_SOLVERS: dict[weakref.ref[Any], Callable[..., MinimizeResult]] = {}
+_SOLVERS: dict[weakref.ref[Any], Callable[[_Problem], Callable[..., MinimizeResult]]] = {}
 
 
 def _solver(fun: Callable[..., Any], problem: _Problem) -> Callable[..., MinimizeResult]:
-    """The jitted loop for `fun`, which is kept for as long as `fun` lives, and no longer."""
+    """The jitted loop. The last few for `fun` are kept for as long as it lives, and no longer."""
+    solve = functools.partial(_solve, fun, problem)
     if is_staging():
-        return functools.partial(_solve, fun)
+        return solve
+    if any(map(is_mutable, problem.static)):
+        return jax.jit(solve)
     try:
-        hash(problem)
         weak = weakref.WeakMethod if inspect.ismethod(fun) else weakref.ref
         key: Any = weak(fun, lambda key: _SOLVERS.pop(key, None))
         if key not in _SOLVERS:
-            _SOLVERS[key] = jax.jit(lambda *args: _solve(key(), *args), static_argnums=0)
-        return _SOLVERS[key]
+            _SOLVERS[key] = functools.lru_cache(8)(
+                lambda problem: jax.jit(lambda *args: _solve(key(), problem, *args))
+            )
+        return _SOLVERS[key](problem)
     except TypeError:  # Nothing to key a cache on.
-        return lambda _, *args: jax.jit(functools.partial(_solve, fun, problem))(*args)
+        return jax.jit(solve)
 
 
 def _is_traced(leaf: Any) -> bool:

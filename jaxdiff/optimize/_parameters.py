@@ -1,5 +1,6 @@
 """Which leaves of a pytree are parameters, and those leaves as one real vector."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,19 +18,35 @@ def is_parameter(leaf: Any) -> bool:
     return isinstance(leaf, float | complex)
 
 
+def settings(tree: Any) -> list[bool]:
+    """For each leaf, whether it is a Python number in an Equinox module, such as a dropout rate.
+
+    Equinox never traces or differentiates those, and its layers rely on that.
+    """
+    module = getattr(sys.modules.get("equinox"), "Module", ())
+    return [
+        isinstance(node, module) and type(leaf) in (int, float, complex)
+        for node in jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, module))
+        for leaf in jax.tree.leaves(node)
+    ]
+
+
 def parameters(op: str, tree: Any) -> Any:
     """`tree` with arrays for its real and complex leaves, and `None` for the rest."""
-    for path, leaf in jax.tree.leaves_with_path(tree):
-        if type(leaf) is int:
+    paths, structure = jax.tree.flatten_with_path(tree)
+    leaves = []
+    for (path, leaf), fixed in zip(paths, settings(tree), strict=True):
+        if type(leaf) is int and not fixed:
             raise TypeError(
                 f"{op}: params{jax.tree_util.keystr(path)} is the integer {leaf}. Write {leaf}.0 "
                 "to optimise it, or keep it out of the parameters."
             )
-    found = jax.tree.map(lambda x: jnp.asarray(x) if is_parameter(x) else None, tree)
+        leaves.append(jnp.asarray(leaf) if is_parameter(leaf) and not fixed else None)
+    found = jax.tree.unflatten(structure, leaves)
     if not any(x.size for x in jax.tree.leaves(found)):
         raise TypeError(
-            f"{op}: the parameters hold no real or complex entry. Convert integers with "
-            "`.astype(float)`."
+            f"{op}: the parameters hold no real or complex entry. Convert integers, and numbers "
+            "in an Equinox module, with jnp.asarray(x, float)."
         )
     return found
 

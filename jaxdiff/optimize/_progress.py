@@ -3,6 +3,8 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+from jax import lax
 
 
 class Progress:
@@ -14,7 +16,12 @@ class Progress:
     def show(
         self, steps: jax.Array, total: jax.Array, value: jax.Array, last: bool = False
     ) -> None:
-        jax.debug.callback(self._close if last else self._draw, *map(_most, (steps, total, value)))
+        steps, total, value = map(_most, (steps, total, value))
+        if last:
+            jax.debug.callback(self._close, steps, total, value)
+        else:  # A callback costs far more than a cheap step, so a long run reports every 1% or so.
+            due = steps % (steps // 100 + 1) == 0
+            lax.cond(due, lambda: jax.debug.callback(self._draw, steps, total, value), lambda: None)
 
     def _draw(self, steps: Any, total: Any, value: Any) -> None:
         if self._bar is None:
@@ -39,4 +46,4 @@ def _most(x: jax.Array) -> jax.Array:
 
 @_most.def_vmap
 def _most_mapped(size: int, mapped: Any, x: jax.Array) -> tuple[jax.Array, bool]:
-    return _most(x.max(0)), False
+    return _most(jnp.nanmax(x, 0)), False

@@ -47,7 +47,7 @@ class MinimizeResult(NamedTuple):
         steps: The optimiser's steps.
         evaluations: How often the loss was evaluated.
         resets: How often BFGS started its inverse Hessian afresh; 0 for other optimisers.
-        state: The optimiser's state after its last step.
+        state: The optimiser's state after its last step, which need not have ended at `params`.
     """
 
     params: Any

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -382,3 +383,8 @@ def test_shard_map_with_a_replicated_iterate_and_parameter():
 def test_errors(fun, init, options, error, message):
     with pytest.raises(error, match=message):
         fixed_point(fun, init, **options)
+
+
+def test_python_numbers_in_a_module_are_settings():
+    result = fixed_point(lambda x, dropout: dropout(x) / 2 + 1, 0.0, eqx.nn.Dropout(0.0))
+    assert result.success and np.isclose(result.value, 2)

@@ -21,12 +21,17 @@ def barrier(x):
     return jnp.sum(4 * x - jnp.log(x))
 
 
+def in_units(x, scales):
+    return jnp.sum((x / scales - 2) ** 2)
+
+
 START = np.array([-1.2, 1])
 OPTIMIZERS = {
     "bfgs": None,
     "lbfgs": optax.lbfgs(),
     "adam": optax.adam(optax.cosine_decay_schedule(3.0, 900, 1e-3)),
     "backtracking": optax.chain(optax.sgd(1.0), optax.scale_by_backtracking_linesearch(30)),
+    "accumulating": optax.MultiSteps(optax.sgd(0.05), 2),
     "damped bfgs": optax.chain(jd.optimize.bfgs(), optax.scale(0.5)),
 }
 
@@ -115,11 +120,73 @@ def test_the_units_of_the_loss_fake_no_success(scale):
     ids=["kink", "wrong gradient", "cliff", "unbounded"],
 )
 def test_no_false_success(loss):
+    def scaled(x, scale):
+        return scale * loss(x)
+
     start = jnp.array([1.0, 2])
-    result = minimize(loss, start, max_steps=200)
-    assert not result.success and result.status in (Status.STALLED, Status.OUT_OF_STEPS)
-    assert np.isfinite(result.value) and result.value <= loss(start)
-    assert_consistent(result, loss)
+    for scale in (1.0, 1e-12):
+        result = minimize(scaled, start, args=(scale,), max_steps=200)
+        assert np.isfinite(result.value) and result.value <= scaled(start, scale)
+        assert_consistent(result, lambda x, scale=scale: scaled(x, scale))
+        assert not result.success and result.status in (Status.STALLED, Status.OUT_OF_STEPS)
+
+
+def test_a_warm_start_succeeds_and_a_stall_in_small_units_does_not():
+    matrix, y = np.random.default_rng(0).normal(size=(2, 40, 5)).astype("f4")
+
+    def loss(x):
+        return jnp.mean((matrix @ x - y[:, 0]) ** 2)
+
+    best = np.linalg.lstsq(matrix, y[:, 0])[0]
+    result = minimize(loss, best)
+    assert result.success and result.steps == 0
+    result = minimize(rosenbrock, START, args=(1e-30,), optimizer=OPTIMIZERS["lbfgs"])
+    assert not result.success or np.allclose(result.params, 1)
+
+
+@pytest.mark.parametrize(
+    ("scales", "start"),
+    [
+        ([1, 1e5], [0, 1e5]),
+        ([1e8, 1e8], [1e8, 1e8]),
+        ([1e9, 1e9], [0, 0]),
+        ([1, 1e6], [2.00001, 1e6]),
+    ],
+)
+def test_parameters_in_large_units(scales, start):
+    gtol = None if any(start) else 1e-14  # From zero, nothing hints at the scale.
+    with jax.enable_x64(False):
+        result = minimize(in_units, np.float32(start), args=(np.float32(scales),), gtol=gtol)
+    assert_allclose(result.params, 2 * np.array(scales), rtol=1e-3)
+
+
+def test_python_numbers_in_a_module_are_settings():
+    attention = eqx.nn.MultiheadAttention(1, 2, key=jax.random.key(0))
+    x = jnp.arange(6.0).reshape(3, 2)
+    result = minimize(
+        lambda m, other: jd.squared_norm(m(x, x, x) - other(x, x, x) - x / 9),
+        attention,
+        args=(attention,),
+        max_steps=3,
+    )
+    assert result.value < jd.squared_norm(x / 9)
+    assert type(result.params.dropout.p) is float
+
+
+def test_a_narrow_leaf_does_not_loosen_the_others():
+    def loss(p):
+        return rosenbrock(p[0], 0.01) + p[1].astype(float) ** 2
+
+    assert_allclose(minimize(loss, (START, jnp.bfloat16(0))).params[0], 1, atol=1e-5)
+
+
+def test_an_object_in_args_that_changes():
+    def loss(x, config):
+        return (x - config.target) ** 2
+
+    config = type("Config", (), {})()
+    for config.target in (1.0, 5.0):
+        assert_allclose(minimize(loss, 0.0, args=(config,)).params, config.target)
 
 
 def test_a_tolerance_below_rounding_stalls_early():
@@ -131,10 +198,10 @@ def test_a_tolerance_below_rounding_stalls_early():
 
 def test_the_best_point_is_returned_and_a_higher_plateau_is_no_success():
     def well(x):
-        return jnp.minimum(x**2, 4.0)
+        return jnp.minimum(x**2, 4.0) + 1e10
 
     result = minimize(well, 1.0, optimizer=optax.sgd(10.0), max_steps=5)
-    assert (result.params, result.value, result.grad) == (1, 1, 2)
+    assert (result.params, result.value, result.grad) == (1, 1e10 + 1, 2)
     assert not result.success
 
 

@@ -4,7 +4,8 @@ A small step proves little: at rate r the error is r / (1 - r) times the step, a
 small steps too. So the loop keeps a window, which opens anew whenever the iterate has left its
 start by more than the tolerance. It has converged when, within one window, the step of every entry
 has halved or turned round. What remains of a geometric series is then less than what the window
-covered, and an oscillation or rounding noise has its centre inside it.
+covered, and an oscillation or rounding noise has its centre inside it. That holds for the mode that
+leads each entry; a slower one with smaller steps can hide beneath it.
 
 A leaf whose solution is zero has no size to be relative to. `_review` deals with it.
 """
@@ -145,7 +146,7 @@ def _review(fun: Map, criterion: Criterion, state: _State) -> _State:
     """Repeats the last step from two altered points, to recognise leaves whose solution is zero.
 
     One kind decays for ever. If the step, taken far closer to zero, shrinks the leaf no less, then
-    no small solution lies on the way, and the leaf is set to zero. The iteration goes on.
+    no small solution attracts it there, and the leaf is set to zero. The iteration goes on.
 
     The other kind is a difference of larger leaves, and ends as their rounding noise. A shake of
     their last bits measures that noise, which then serves as the leaf's tolerance.

@@ -8,9 +8,9 @@ import jax
 import numpy as np
 
 from jaxdiff._inputs import is_concrete, static_integer
-from jaxdiff.optimize._fixed_point_cache import compiled
-from jaxdiff.optimize._fixed_point_rule import implicit_solver
-from jaxdiff.optimize._fixed_point_trace import trace_step
+from jaxdiff.optimize._fixed_point.cache import compiled
+from jaxdiff.optimize._fixed_point.rule import implicit_solver
+from jaxdiff.optimize._fixed_point.trace import trace_step
 
 
 class FixedPointResult(NamedTuple):
@@ -49,7 +49,8 @@ def fixed_point(
         init: The first iterate, a pytree of real or complex arrays. Python scalars and integers
             take the dtype that `fun` gives them.
         *args: Further arguments of `fun`. Arrays and Python floats among their leaves are traced.
-            Any other leaf, such as an integer, a string or a function, is passed as it is.
+            Any other leaf, such as an integer, a string or a function, is passed as it is, and so
+            are the Python numbers in an Equinox module.
         tol: The error to aim for, relative to the largest entry of each leaf. The default is
             `eps ** 0.75` for the leaf's dtype: 6e-6 in float32, 2e-12 in float64.
         max_steps: The most iterations, for the solution and for each linear solve. A contraction

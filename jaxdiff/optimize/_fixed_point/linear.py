@@ -12,8 +12,8 @@ from jax import lax
 
 from jaxdiff._entrywise import exponent_of, power_of_two, times
 from jaxdiff._rule.traced import is_inexact
-from jaxdiff._sharding import vary_alike
-from jaxdiff.optimize._fixed_point_iterate import Arrays, Criterion, Map, iterate
+from jaxdiff._sharding import vary_alike, varying_axes
+from jaxdiff.optimize._fixed_point.iterate import Arrays, Criterion, Map, iterate
 
 
 def solve_linear(pullback: Any, b: Arrays, criterion: Criterion) -> Arrays:
@@ -84,10 +84,6 @@ def _narrowed(x: jax.Array, axes: frozenset[str]) -> jax.Array:
     if not extra:
         return x
     return lax.pmean(x, extra) if is_inexact(x) else lax.pmax(x, extra)
-
-
-def varying_axes(x: jax.Array) -> frozenset[str]:
-    return jax.typeof(x).manual_axis_type.varying
 
 
 def only_if(condition: jax.Array, x: Arrays) -> Arrays:

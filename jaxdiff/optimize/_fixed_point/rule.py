@@ -18,10 +18,10 @@ from jax.interpreters import ad
 from jaxdiff._entrywise import times
 from jaxdiff._rule import custom_vjp
 from jaxdiff._rule.traced import is_inexact, replaced
-from jaxdiff._sharding import vary_alike
-from jaxdiff.optimize._fixed_point_iterate import Arrays, Criterion, Map, iterate
-from jaxdiff.optimize._fixed_point_linear import nan_like, only_if, solve_linear, varying_axes
-from jaxdiff.optimize._fixed_point_trace import apply
+from jaxdiff._sharding import vary_alike, varying_axes
+from jaxdiff.optimize._fixed_point.iterate import Arrays, Criterion, Map, iterate
+from jaxdiff.optimize._fixed_point.linear import nan_like, only_if, solve_linear
+from jaxdiff.optimize._fixed_point.trace import apply
 
 
 def implicit_solver(jaxpr: Jaxpr, tol: float | None, max_steps: int) -> Callable[..., Any]:

@@ -14,6 +14,7 @@ from jaxdiff._compat import open_jaxpr
 from jaxdiff._inputs import as_array
 from jaxdiff._rule.traced import is_inexact, replaced
 from jaxdiff._sharding import spec_of, vary_alike
+from jaxdiff.optimize._parameters import settings
 
 Arrays = list[jax.Array]
 
@@ -42,7 +43,7 @@ def trace_step(fun: Callable[..., Any], init: Any, args: tuple[Any, ...]) -> Ste
     names = [f"init{jax.tree_util.keystr(path)}" for path, _ in named]
     x = [_as_inexact(name, leaf) for name, (_, leaf) in zip(names, named, strict=True)]
     leaves, args_tree = jax.tree.flatten(args)
-    traced = list(map(_is_traced, leaves))
+    traced = [_is_traced(x) and not fixed for x, fixed in zip(leaves, settings(args), strict=True)]
     dynamic = list(compress(leaves, traced))
 
     def flat(dynamic: list[Any], x: Arrays) -> Arrays:

@@ -14,7 +14,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
 from jaxdiff._compat import is_staging, open_jaxpr
 from jaxdiff._rule.traced import TraceCache
-from jaxdiff.optimize._fixed_point_trace import Step
+from jaxdiff.optimize._fixed_point.trace import Step
 
 # Beside a jaxpr, these hold a derivative rule: a Python object that is new in every trace.
 _WITH_RULE = {"custom_jvp_call", "custom_vjp_call", "jaxdiff_call"}
