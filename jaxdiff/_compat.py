@@ -33,6 +33,11 @@ def open_jaxpr(jaxpr: Any) -> tuple[core.Jaxpr, Sequence[Any]]:
     return jaxpr.jaxpr, jaxpr.consts
 
 
+def without_consts(jaxpr: Any) -> core.Jaxpr:
+    """From JAX 0.11 a jaxpr holds its constants, and a cached one must keep no tracer alive."""
+    return jaxpr.replace(consts=None) if getattr(jaxpr, "consts", ()) else jaxpr
+
+
 def traced_program(traced: jax.stages.Traced) -> tuple[core.Jaxpr, list[tuple[core.Var, Any]]]:
     """The jaxpr of a traced function, and the variable and value of each of its constants."""
     jaxpr, consts = open_jaxpr(traced.jaxpr)

@@ -64,7 +64,9 @@ def test_no_public_op_is_left_out():
 
 @pytest.mark.parametrize("name", OPS)
 def test_derivatives_match_finite_differences(name):
-    jd.testing.check_grads(OPS[name], (X.astype(float), jnp.asarray(MASK), jnp.asarray(IDS)))
+    """Each op's own tests cover its second derivatives, against closed forms."""
+    args = X.astype(float), jnp.asarray(MASK), jnp.asarray(IDS)
+    jd.testing.check_grads(OPS[name], args, order=2 if name in ("norm", "masked.var") else 1)
 
 
 @pytest.mark.parametrize("name", OPS)

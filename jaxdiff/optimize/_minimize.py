@@ -137,7 +137,8 @@ def _solver(fun: Callable[..., Any], problem: _Problem) -> Callable[..., Minimiz
         return jax.jit(solve)
     try:
         weak = weakref.WeakMethod if inspect.ismethod(fun) else weakref.ref
-        key: Any = weak(fun, lambda key: _SOLVERS.pop(key, None))
+        forget = _SOLVERS.pop  # Bound now, since `fun` may outlive this module's globals at exit.
+        key: Any = weak(fun, lambda key: forget(key, None))
         if key not in _SOLVERS:
             _SOLVERS[key] = functools.lru_cache(8)(
                 lambda problem: jax.jit(lambda *args: _solve(key(), problem, *args))

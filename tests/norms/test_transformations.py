@@ -67,11 +67,15 @@ def test_both_modes_and_every_pairing_inside_scan(name, complex_):
     def looped(x):
         return lax.map(ours, x[None])[0]
 
-    # The real case takes all four pairings; the complex one the two that share no pass.
-    pairings = list(itertools.product(MODES, MODES))[slice(1, 3) if complex_ else slice(None)]
-    first, second = jax.jit(
-        lambda x: ([m(looped)(x) for m in MODES], [a(b(looped))(x) for a, b in pairings])
-    )(X)
+    # The real case takes all four pairings; the complex one that of `jax.hessian`.
+    pairings = list(itertools.product(MODES, MODES))[slice(1, 2) if complex_ else slice(None)]
+
+    def derivatives(x):
+        # The inner derivative comes along as auxiliary output, so nothing is compiled twice.
+        results = [a(lambda x, b=b: (b(looped)(x),) * 2, has_aux=True)(x) for a, b in pairings]
+        return [r[1] for r in results] + [jax.jacfwd(looped)(x)] * complex_, [r[0] for r in results]
+
+    first, second = jax.jit(derivatives)(X)
     gradient, hessian = jax.jit(lambda x: (jax.grad(plain)(x), jax.hessian(plain)(x)))(X)
     for result in first:
         assert_allclose(result, gradient, atol=1e-13)

@@ -281,7 +281,7 @@ def test_it_does_not_pass_for_differentiable():
     with jax.checking_leaks():
         assert np.isnan(jax.jvp(argmin, (1.0,), (1.0,))[1])
     # By the envelope theorem, the minimum's slope needs no derivative of the minimiser.
-    assert_allclose(jax.grad(lambda a: a * jax.lax.stop_gradient(argmin(a)))(3.0), 3)
+    assert_allclose(jax.jit(jax.grad(lambda a: a * jax.lax.stop_gradient(argmin(a))))(3.0), 3)
 
 
 def test_progress(capsys):

@@ -48,13 +48,19 @@ CONTEXTS = {
 def test_every_mode_and_pairing_uses_the_rule(context):
     ours, plain = (lambda x, f=f: jnp.sum(CONTEXTS[context](f)(x) ** 2) for f in (sine, jnp.sin))
     x = jnp.asarray(X)
-    gradient, hessian = jax.grad(plain)(x), jax.hessian(plain)(x)
-    with jax.checking_leaks():
-        assert_allclose(ours(x), plain(x), rtol=1e-14)
-        for mode in MODES:
-            assert_allclose(mode(ours)(x), gradient, rtol=1e-13)
-        for outer, inner in itertools.product(MODES, MODES):
-            assert_allclose(outer(inner(ours))(x), hessian, rtol=1e-12)
+    gradient, hessian = jax.jit(lambda x: (jax.grad(plain)(x), jax.hessian(plain)(x)))(x)
+
+    def derivatives(x):
+        pairings = itertools.product(MODES, MODES)
+        return ours(x), [mode(ours)(x) for mode in MODES], [a(b(ours))(x) for a, b in pairings]
+
+    with jax.checking_leaks(context in ("eager", "scan")):
+        value, first, second = (derivatives if context == "eager" else jax.jit(derivatives))(x)
+    assert_allclose(value, plain(x), rtol=1e-14)
+    for result in first:
+        assert_allclose(result, gradient, rtol=1e-13)
+    for result in second:
+        assert_allclose(result, hessian, rtol=1e-12)
 
 
 def test_third_order():

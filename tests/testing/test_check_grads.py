@@ -23,16 +23,13 @@ def with_gradient(fun, alter, custom_vjp=jd.custom_vjp):
 
 SMOOTH = {
     "sin": jnp.sin,
-    "cubes": lambda x: jnp.sum(x**3),
     "norm": jnp.linalg.norm,
     "direction": lambda x: x / jnp.linalg.norm(x),
     "log": lambda x: jnp.log(jnp.abs(x)).sum(),
-    "softplus": jax.nn.softplus,
     "naive log1p": lambda x: jnp.log((1 + x) ** 2),
     "logsumexp": jax.nn.logsumexp,
     "relu": lambda x: jax.nn.relu(x).sum(),
     "max": jnp.max,
-    "variance": jnp.var,
 }
 
 

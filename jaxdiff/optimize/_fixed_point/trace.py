@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Jaxpr
 
-from jaxdiff._compat import open_jaxpr
+from jaxdiff._compat import open_jaxpr, without_consts
 from jaxdiff._inputs import as_array
 from jaxdiff._rule.traced import is_inexact, replaced
 from jaxdiff._sharding import spec_of, vary_alike
@@ -71,12 +71,7 @@ def trace_step(fun: Callable[..., Any], init: Any, args: tuple[Any, ...]) -> Ste
         )
     jaxpr, consts = open_jaxpr(closed)
     x = [lax.convert_element_type(leaf, leaf.dtype) for leaf in x]
-    return Step(_without_consts(jaxpr, consts), [*consts, *dynamic], x, tree)
-
-
-def _without_consts(jaxpr: Jaxpr, consts: Any) -> Jaxpr:
-    """From JAX 0.11 a jaxpr holds its constants, and a cached one must keep no tracer alive."""
-    return jaxpr.replace(consts=None) if consts and hasattr(jaxpr, "consts") else jaxpr
+    return Step(without_consts(jaxpr), [*consts, *dynamic], x, tree)
 
 
 def _is_traced(leaf: Any) -> bool:
