@@ -36,7 +36,8 @@ def clipped(x: jax.Array, bound: jax.Array) -> jax.Array:
     """Limits each real or imaginary part to ±bound."""
     if jnp.iscomplexobj(x):
         return lax.complex(clipped(x.real, bound), clipped(x.imag, bound))
-    return jnp.minimum(jnp.maximum(x, -bound), bound)
+    bound = jnp.broadcast_to(bound, x.shape) if bound.ndim else bound
+    return lax.clamp(-bound, x, bound)
 
 
 def real_product(x: jax.Array, y: jax.Array) -> jax.Array:
