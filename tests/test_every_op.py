@@ -63,6 +63,7 @@ def test_no_public_op_is_left_out():
 
 
 @pytest.mark.parametrize("name", OPS)
+@pytest.mark.slow
 def test_derivatives_match_finite_differences(name):
     """Each op's own tests cover its second derivatives, against closed forms."""
     args = X.astype(float), jnp.asarray(MASK), jnp.asarray(IDS)

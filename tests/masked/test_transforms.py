@@ -88,6 +88,7 @@ def sharded(xs, masks):
 
 
 @pytest.mark.parametrize("total", [branched, sharded])
+@pytest.mark.slow
 def test_gradient_inside(total, gradients):
     assert_close(jit_once(jax.grad(total))(X, MASK), gradients)
 
@@ -137,6 +138,7 @@ def test_forward_mode_ignores_tangents_of_padding(gradients):
 
 @pytest.mark.parametrize("inner", ["forward", "reverse"])
 @pytest.mark.parametrize("outer", ["forward", "reverse"])
+@pytest.mark.slow
 def test_second_order_in_scan(outer, inner, gradients):
     u, v = np.random.default_rng(1).normal(size=(2, *X.shape))
 
@@ -168,6 +170,7 @@ def test_x64_off_and_no_host_constants(gradients):
     assert not [c for c in constants(traced.jaxpr) if np.ndim(c)]
 
 
+@pytest.mark.slow
 def test_good_input_makes_no_nan_on_the_way(gradients):
     with jax.debug_nans(True), jax.disable_jit():
         for x, mask, expected in zip(CLEAN, MASK, gradients, strict=True):

@@ -61,6 +61,7 @@ def scalar(op, complex_):
 
 @pytest.mark.parametrize("name", OPS)
 @pytest.mark.parametrize("complex_", [False, True], ids=["real", "complex"])
+@pytest.mark.slow
 def test_both_modes_and_every_pairing_inside_scan(name, complex_):
     ours, plain = (scalar(op, complex_) for op in OPS[name])
 
@@ -83,6 +84,7 @@ def test_both_modes_and_every_pairing_inside_scan(name, complex_):
         assert_allclose(result, hessian, atol=1e-12)
 
 
+@pytest.mark.slow
 def test_third_order():
     ours, plain = (scalar(op, False) for op in OPS["normalize 2"])
     third = [jax.jit(jax.jacrev(jax.hessian(f)))(X) for f in (ours, plain)]

@@ -116,6 +116,7 @@ def has_host_constant(traced):
     )
 
 
+@pytest.mark.slow
 def test_clean_programs_raise_at_most_one_false_alarm_in_250():
     programs = list(optimiser_steps())
     for n, (name, fun, _, args) in enumerate(library_calls()):
@@ -141,6 +142,7 @@ def test_clean_programs_raise_at_most_one_false_alarm_in_250():
     assert len(alarms) <= len(reports) / 250, alarms
 
 
+@pytest.mark.slow
 def test_at_least_97_percent_of_planted_arrays_are_found_at_their_line():
     found, missed, absent = collections.Counter(), [], []
     for kind, name, fun, args, i, array in plantings():

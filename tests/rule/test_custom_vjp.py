@@ -54,7 +54,7 @@ def test_every_mode_and_pairing_uses_the_rule(context):
         pairings = itertools.product(MODES, MODES)
         return ours(x), [mode(ours)(x) for mode in MODES], [a(b(ours))(x) for a, b in pairings]
 
-    with jax.checking_leaks(context in ("eager", "scan")):
+    with jax.check_tracer_leaks(context in ("eager", "scan")):
         value, first, second = (derivatives if context == "eager" else jax.jit(derivatives))(x)
     assert_allclose(value, plain(x), rtol=1e-14)
     for result in first:

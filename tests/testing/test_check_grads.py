@@ -35,6 +35,7 @@ SMOOTH = {
 
 @pytest.mark.parametrize("name", SMOOTH)
 @pytest.mark.parametrize("scale", [1e-6, 1, 1e6])
+@pytest.mark.slow
 def test_float32_at_any_scale(name, scale):
     x = draw(5, "f4", scale)
     check_grads(SMOOTH[name], (x,))
@@ -156,6 +157,7 @@ HARD = {
 
 
 @pytest.mark.parametrize("name", HARD)
+@pytest.mark.slow
 def test_right_rules_that_single_precision_barely_resolves(name):
     fun, x = HARD[name]
     with jax.enable_x64(False):
