@@ -18,6 +18,7 @@ from jax.typing import ArrayLike
 
 from jaxdiff._fill import as_fill
 from jaxdiff._inputs import as_array, as_mask, is_concrete, stretches_to
+from jaxdiff._sharding import varying_axes
 from jaxdiff.masked._select import keep
 
 _OP = "masked.apply"
@@ -118,7 +119,7 @@ def _replace_masked(mask: jax.Array, leaves: list[jax.Array]) -> tuple[list[jax.
 
     # In shard_map, the gradient of a shared parameter is summed across devices inside `fun`, so
     # all of them must take one branch. A device on which nothing counts borrows an entry.
-    devices = tuple(sorted(jax.typeof(mask).manual_axis_type.varying, key=str))
+    devices = tuple(sorted(varying_axes(mask), key=str))
     if devices:
         index = lax.axis_index(devices)
         lender = lax.pmax(keep(some, index, -1), devices)
