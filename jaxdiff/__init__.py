@@ -23,6 +23,7 @@ _HOMES = {
     "custom_vjp": "_rule",
     "divide": "_norms",
     "jit": "_placement",
+    "linalg": "linalg",
     "masked": "masked",
     "max_abs": "_norms",
     "norm": "_norms",
@@ -34,6 +35,7 @@ _HOMES = {
 }
 
 if _typing.TYPE_CHECKING:
+    from jaxdiff import linalg as linalg
     from jaxdiff import masked as masked
     from jaxdiff import optimize as optimize
     from jaxdiff import testing as testing

@@ -51,6 +51,14 @@ def traced_shardings(traced: jax.stages.Traced) -> tuple[Sequence[Any], Sequence
     return traced._params["in_shardings"], traced._params["out_shardings"]
 
 
+def scan_layout(eqn: core.JaxprEqn) -> tuple[int, int]:
+    """How many of a `scan`'s operands are constants, and how many after those are carried."""
+    if "num_consts" in eqn.params:
+        return eqn.params["num_consts"], eqn.params["num_carry"]
+    consts, carry, _ = eqn.params["ft_in"].unpack()
+    return len(consts), len(carry)
+
+
 def concrete_mesh() -> jax.sharding.Mesh:
     """The mesh of `jax.set_mesh`, which `jax.sharding.get_mesh` withholds while tracing."""
     return _mesh.get_concrete_mesh()
