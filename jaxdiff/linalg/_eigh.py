@@ -1,0 +1,77 @@
+"""Eigenvalues and eigenvectors of Hermitian matrices."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxdiff.linalg._arguments import as_rank, as_square, each_matrix
+from jaxdiff.linalg._basis import with_fixed_phases
+from jaxdiff.linalg._eigh_rule import invariant_pair
+
+
+def eigh(a: ArrayLike) -> tuple[jax.Array, jax.Array]:
+    """Returns the ascending eigenvalues `w` and the eigenvectors `v` of a Hermitian matrix.
+
+    The largest entry of each eigenvector is real and positive.
+
+    Eigenvalues that differ only by rounding are tied, and their vectors do not rotate into each
+    other. So the gradient is finite, and exact for any loss that does not split a tied cluster: one
+    that sees only the span of its vectors and a symmetric function of its values. Otherwise, as for
+    `v @ diag(f(w)) @ v.T` or a second derivative of `f(w).sum()`, use `matrix_function`.
+
+    Args:
+        a: An array `(..., n, n)`. Only its Hermitian part counts.
+
+    Returns:
+        `w` of shape `(..., n)`, and `v` of shape `(..., n, n)` with the vectors as columns.
+
+    Example:
+        >>> def top(a):
+        ...     return jd.linalg.eigh(a)[1][0, -1]
+        >>> print(jax.grad(top)(jnp.diag(jnp.array([1.0, 1.0, 3.0])))[0])
+        [0.   0.   0.25]
+    """
+    return _linalg_eigh(as_square("eigh", a, "svd"))
+
+
+def truncated_eigh(a: ArrayLike, k: int) -> tuple[jax.Array, jax.Array]:
+    """Returns the `k` eigenvalues of largest magnitude, largest first, and their eigenvectors.
+
+    Of ±λ the positive one comes first. Phases are those of `eigh`. The backward pass costs
+    O(n² k), and gaps among the dropped values play no part in it.
+
+    The gradient is finite, and exact for any loss that does not split a tied cluster, in the sense
+    of `eigh`. Otherwise use `dominant_subspace` and project `a` onto it. Where `k` itself cuts
+    through a cluster no derivative exists, and its kept vectors do not turn to its dropped ones.
+
+    Args:
+        a: An array `(..., n, n)`. Only its Hermitian part counts.
+        k: A static integer from 1 to `n`.
+
+    Returns:
+        `w` of shape `(..., k)` and `v` of shape `(..., n, k)`.
+
+    Example:
+        >>> w, v = jd.linalg.truncated_eigh(jnp.diag(jnp.array([2.0, 0.0, -3.0, 0.0])), 2)
+        >>> print(w, v.shape)
+        [-3.  2.] (4, 2)
+    """
+    a = as_square("truncated_eigh", a, "truncated_svd")
+    return _linalg_truncated_eigh(a, as_rank("truncated_eigh", k, a.shape))
+
+
+@jax.jit
+def _linalg_eigh(a: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return each_matrix(partial(_eigenpairs, k=None), a)
+
+
+@partial(jax.jit, static_argnums=1)
+def _linalg_truncated_eigh(a: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
+    return each_matrix(partial(_eigenpairs, k=k), a)
+
+
+def _eigenpairs(a: jax.Array, k: int | None) -> tuple[jax.Array, jax.Array]:
+    m, v = invariant_pair(a, k)
+    return jnp.diagonal(m).real, with_fixed_phases(v)[0]

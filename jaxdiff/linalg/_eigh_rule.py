@@ -1,0 +1,87 @@
+"""The derivative of an invariant subspace: orthonormal Q and Hermitian M with A Q = Q M.
+
+Differentiating gives dQ M − A dQ + Q dM = dA Q. Where two columns are tied, or the caller needs
+only their span, they do not rotate into each other and dM takes up the coupling between them.
+That leaves a Sylvester equation with resolved gaps only. M is diagonal in value but not in its
+derivatives, which is what makes every higher order right.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxdiff._rule import custom_vjp
+from jaxdiff.linalg._algebra import (
+    adjoint,
+    conjugated,
+    diagonal_matrix,
+    hermitian_part,
+    on_finite,
+    product,
+    solve_hermitian,
+    weighted,
+)
+from jaxdiff.linalg._basis import Motion, at_rest, join, moving, split
+from jaxdiff.linalg._ties import inverse_gaps, tie_tolerance
+
+
+def constant_eigh(a: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The ascending eigenvalues and the eigenvectors of an exactly Hermitian matrix."""
+    v, w = on_finite(functools.partial(lax.linalg.eigh, symmetrize_input=False), a)
+    return w, v
+
+
+def invariant_pair(
+    a: jax.Array, k: int | None, *, span_only: bool = False
+) -> tuple[jax.Array, jax.Array]:
+    """Returns M and Q for the `k` eigenvalues of largest magnitude, or for all, ascending."""
+    a = hermitian_part(a)
+    w, v = constant_eigh(a)
+    if k is not None:
+        # Of ±λ the positive one comes first, however they were rounded.
+        tolerance = tie_tolerance(w, len(w))
+        order = jnp.argsort(-jnp.abs(w) - jnp.where(w > tolerance, tolerance, 0))
+        w, v = w[order], v[:, order]
+    k = len(w) if k is None else k
+    m, motion = _perturbed(k, span_only, a, w, v)
+    return m, moving(v[:, :k], motion)
+
+
+@functools.partial(custom_vjp, nondiff_argnums=(0, 1))
+def _perturbed(
+    k: int, span_only: bool, a: jax.Array, w: jax.Array, v: jax.Array
+) -> tuple[jax.Array, Motion]:
+    return diagonal_matrix(w[:k], a), at_rest(v[:, :k])
+
+
+def _perturbed_fwd(k: int, span_only: bool, a: jax.Array, w: jax.Array, v: jax.Array) -> Any:
+    m, motion = _perturbed(k, span_only, a, w, v)
+    return (m, motion), (a, m, moving(v[:, :k], motion), w, v[:, k:])
+
+
+def _perturbed_bwd(k: int, span_only: bool, residuals: Any, cotangents: Any) -> Any:
+    # ∂A = (X + Q ∂M) Qᴴ, where X M − A X = ∂Q. The caller takes its Hermitian part.
+    a, m, q, w, dropped = conjugated(residuals)
+    by_m, by_motion = cotangents
+    weights = inverse_gaps(w[None, :k] - w[:, None], tie_tolerance(w, len(w)))
+    rotating = jnp.zeros_like(weights[:k]) if span_only else weights[:k]
+
+    def operator(motion: Motion) -> Motion:
+        x = join(q, motion)
+        return split(q, product(x, m) - product(a, x))
+
+    def solve(b: Motion) -> Motion:
+        outside = b.outside
+        if outside is not None:
+            outside = product(dropped, weighted(product(adjoint(dropped), outside), weights[k:]))
+        return Motion(weighted(b.inside, rotating), outside)
+
+    inside, outside = solve_hermitian(operator, solve, by_motion)
+    x = join(q, Motion(jnp.where(rotating == 0, by_m, inside), outside))
+    return product(x, adjoint(q)), None, None
+
+
+_perturbed.defvjp(_perturbed_fwd, _perturbed_bwd)

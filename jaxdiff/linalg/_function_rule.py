@@ -1,0 +1,119 @@
+"""The derivatives of f(A), by the formulas of Daleckii and Krein.
+
+With the eigenvectors V held constant, and E = Vᴴ dA V,
+
+    (Vᴴ f(A + dA) V)ᵢₖ = δᵢₖ f(wᵢ) + f[wᵢ, wₖ] Eᵢₖ + Σⱼ f[wᵢ, wⱼ, wₖ] Eᵢⱼ Eⱼₖ + O(E³).
+
+The backward rule is the pullback of this polynomial, at an E whose value is zero but whose tangent
+is not. So no eigenvector is ever differentiated, and ties are no special case.
+"""
+
+import functools
+from itertools import compress
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxdiff._rule import custom_vjp
+from jaxdiff._rule.traced import is_inexact, replaced
+from jaxdiff.linalg._algebra import adjoint, product, weighted
+from jaxdiff.linalg._differences import SecondOrder, first_differences, second_order
+from jaxdiff.linalg._scalar_function import ScalarFunction
+
+
+@functools.partial(custom_vjp, nondiff_argnums=(0,))
+def on_spectrum(
+    fun: ScalarFunction, a: jax.Array, params: list[Any], w: jax.Array, v: jax.Array
+) -> jax.Array:
+    """f(A), from the constant eigenvalues and eigenvectors of A."""
+    return product(weighted(v, fun(params, w)), adjoint(v))
+
+
+def _on_spectrum_fwd(fun: ScalarFunction, a: Any, params: list[Any], w: Any, v: Any) -> Any:
+    # Only these are differentiated: `fun` may use the others in ways that have no derivative.
+    moving = [p.value if p.perturbed and is_inexact(p.value) else None for p in params]
+    args = a.value, [p.value for p in params], w.value, v.value
+    return on_spectrum(fun, *args), (*args, moving)
+
+
+def _on_spectrum_bwd(fun: ScalarFunction, residuals: Any, g: jax.Array) -> Any:
+    a, params, w, v, moving = residuals
+    e = _displacement(product(adjoint(v), a, v))
+    g = product(v.T, g, v.conj())
+
+    f = functools.partial(fun, params)
+    first = first_differences(f, w)
+    by_e = _with_curvature(weighted(g, first.table), g, e, second_order(f, w, first))
+    return product(v.conj(), by_e, v.T), _by_params(fun, params, moving, w, e, g), None, None
+
+
+on_spectrum.defvjp(_on_spectrum_fwd, _on_spectrum_bwd, symbolic_zeros=True)
+
+
+def _with_curvature(
+    by_e: jax.Array, g: jax.Array, e: jax.Array, quadratic: SecondOrder
+) -> jax.Array:
+    """Adds the pullback of the quadratic term, which is zero until it is differentiated.
+
+    As the corner of a triangular system it is never evaluated at first order. A `custom_vjp` would
+    not do, because forward mode transposes this map and would lose the rule.
+    """
+
+    def operator(x: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        return x[0], x[1] - jax.vjp(quadratic, e)[1](x[0])[0]
+
+    return lax.custom_linear_solve(operator, (g, by_e), lambda _, b: b, lambda _, b: b)[1]
+
+
+def _by_params(
+    fun: ScalarFunction, params: list[Any], moving: Any, w: jax.Array, e: jax.Array, g: jax.Array
+) -> list[Any]:
+    chosen = [p is not None for p in moving]
+    moving = list(compress(moving, chosen))
+    if not moving:
+        return [None] * len(params)
+
+    def f(moving: list[jax.Array], x: jax.Array) -> jax.Array:
+        return fun(replaced(params, chosen, moving), x)
+
+    # The choice of quadrature must suit ∂f/∂θ: at θ = 0, θ sin(w) looks smooth across any gap.
+    def sensitivity(x: jax.Array) -> jax.Array:
+        return jax.jvp(lambda p: f(p, x), (moving,), (list(map(_generic_direction, moving)),))[1]
+
+    close = first_differences(sensitivity, w).close
+
+    def expansion(moving: list[jax.Array]) -> jax.Array:
+        table = first_differences(functools.partial(f, moving), w)._replace(close=close).table
+        return jnp.diag(f(moving, w).astype(e.dtype)) + weighted(e, table)
+
+    return replaced([None] * len(params), chosen, jax.vjp(expansion, moving)[1](g)[0])
+
+
+def _generic_direction(p: jax.Array) -> jax.Array:
+    wave = jnp.cos(2.4 * jnp.arange(1, p.size + 1, dtype=jnp.float32)).reshape(p.shape)
+    return lax.stop_gradient(jnp.where(p == 0, 1, p)) * wave.astype(p.dtype)
+
+
+@custom_vjp
+def _displacement(x: jax.Array) -> jax.Array:
+    """Zero, with the tangent of `x`. It refuses a second derivative, which would need O(E³)."""
+    return jnp.zeros_like(x)
+
+
+@custom_vjp
+def _last_order(x: jax.Array) -> jax.Array:
+    return jnp.ones_like(x)
+
+
+def _refuse(*_: Any) -> Any:
+    raise NotImplementedError(
+        "linalg.matrix_function has first and second derivatives with respect to the matrix, and "
+        "this is a third. Where no eigenvalues are tied, build the function from `linalg.eigh`."
+    )
+
+
+# The factor of one keeps the refusal from being dropped as dead code.
+_displacement.defvjp(lambda x: (_displacement(x), _last_order(x)), lambda one, g: (one * g,))
+_last_order.defvjp(_refuse, _refuse)

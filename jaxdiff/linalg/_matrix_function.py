@@ -1,0 +1,97 @@
+"""Functions of Hermitian matrices."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from jaxdiff._compat import is_staging
+from jaxdiff._inputs import working_dtype
+from jaxdiff._rule.traced import TraceCache
+from jaxdiff._sharding import vary_alike
+from jaxdiff.linalg._algebra import hermitian_part, product
+from jaxdiff.linalg._arguments import as_square, each_matrix
+from jaxdiff.linalg._eigh_rule import constant_eigh
+from jaxdiff.linalg._function_rule import on_spectrum
+from jaxdiff.linalg._scalar_function import ScalarFunction, trace_scalar
+from jaxdiff.linalg._ties import resolution, tie_tolerance
+
+
+def matrix_function(a: ArrayLike, fun: Callable[[jax.Array], ArrayLike]) -> jax.Array:
+    """Returns `v @ diag(fun(w)) @ vᴴ` for the eigenvalues and eigenvectors of a Hermitian matrix.
+
+    First and second derivatives are exact wherever `fun` has them on the spectrum, at ties and
+    near-ties too. They reach `a` and whatever `fun` closes over.
+
+    If `fun(0)` is finite, an eigenvalue that is only rounding noise counts as 0, so a singular
+    matrix has a square root. If the slope of `fun` is infinite there, no derivative exists within
+    the null space and that part is 0: exact for every change of `a` that keeps its rank.
+
+    Args:
+        a: An array `(..., n, n)`. Only its Hermitian part counts.
+        fun: Maps one real number to a real or complex one. JAX must be able to differentiate it in
+            forward mode.
+
+    Raises:
+        NotImplementedError: For a third derivative with respect to `a`.
+
+    Example:
+        >>> def corner(a):
+        ...     return jd.linalg.matrix_function(a, jnp.sqrt)[0, 1]
+        >>> print(jax.grad(corner)(4 * jnp.eye(2)).round(5))
+        [[0.    0.125]
+         [0.125 0.   ]]
+    """
+    a = as_square("matrix_function", a, "polar")
+    fun_of_params, params = trace_scalar(fun, _eigenvalue_like(a))
+    varied = vary_alike(a, *(p for p in params if isinstance(p, jax.Array)))[0]
+    if varied is not a:
+        fun_of_params, params = trace_scalar(fun, _eigenvalue_like(varied))
+    if is_staging():
+        return _core(fun_of_params)(varied, params)
+    return _cores.get(fun_of_params.key(), (), lambda: _core(fun_of_params))(varied, params)
+
+
+class _Cores(TraceCache[Callable[..., jax.Array]]):
+    """Spares eager calls a compilation. `jax.jit` would miss a new lambda, and keep a stale one."""
+
+    _SIZE = 32
+
+
+_cores = _Cores()
+
+
+def _eigenvalue_like(a: jax.Array) -> jax.Array:
+    return lax.full_like(a, 0, jnp.finfo(working_dtype(a.dtype)).dtype, shape=())
+
+
+def _core(fun: ScalarFunction) -> Callable[..., jax.Array]:
+    @jax.jit
+    def _linalg_matrix_function(a: jax.Array, params: list[Any]) -> jax.Array:
+        return each_matrix(lambda a: _apply(fun, params, hermitian_part(a)), a)
+
+    return _linalg_matrix_function
+
+
+def _apply(fun: ScalarFunction, params: list[Any], a: jax.Array) -> jax.Array:
+    w, v = constant_eigh(a)
+    at_zero = fun(params, lax.full_like(w, 0, shape=()))
+    w = jnp.where(jnp.isfinite(at_zero) & _is_noise(lax.stop_gradient(a), w, v), 0, w)
+    if jnp.iscomplexobj(at_zero):
+        a, v = a.astype(at_zero.dtype), v.astype(at_zero.dtype)
+    return on_spectrum(fun, a, params, w, v) if a.size else a
+
+
+def _is_noise(a: jax.Array, w: jax.Array, v: jax.Array) -> jax.Array:
+    """Which eigenvalues cannot be told from zero.
+
+    A tiny one is real if its vector lies where the matrix is as tiny, as in diag(1, 1e-20). For a
+    semidefinite matrix, `reach` bounds both the eigenvalue and the terms that cancel in it.
+    """
+    reach = product(jnp.sqrt(jnp.abs(jnp.diagonal(a))), jnp.abs(v)) ** 2
+    size = jnp.abs(w)
+    resolved = (size > resolution(w.dtype, len(w)) * reach) & (size <= 2 * reach)
+    return (size <= tie_tolerance(w, len(w))) & ~resolved

@@ -1,0 +1,111 @@
+"""The QR decomposition."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from jaxdiff._entrywise import largest_part
+from jaxdiff._rule import custom_vjp
+from jaxdiff.linalg._algebra import adjoint, conjugated, on_finite, product, weighted
+from jaxdiff.linalg._arguments import as_matrix, each_matrix
+from jaxdiff.linalg._basis import Motion, at_rest, moving
+from jaxdiff.linalg._ties import resolution
+
+
+def qr(a: ArrayLike) -> tuple[jax.Array, jax.Array]:
+    """Returns the thin decomposition `q, r`, where the diagonal of `r` is real and not negative.
+
+    Derivatives of every order are exact if the first `min(m, n)` columns are independent. A column
+    that lies in the span of those before it, up to its own rounding, gets an arbitrary vector in
+    `q`, which moves only to stay orthogonal to them. Such columns are this decomposition's tied
+    cluster: the gradient is finite, and exact for any loss that does not split it, by depending on
+    those vectors or by making those columns independent. Otherwise use `polar` or `low_rank`.
+
+    Args:
+        a: An array `(..., m, n)`.
+
+    Returns:
+        `q` of shape `(..., m, min(m, n))` and `r` of shape `(..., min(m, n), n)`.
+
+    Example:
+        >>> padded = jnp.array([[3.0, 0.0], [4.0, 0.0]])
+        >>> print(jax.grad(lambda a: jd.linalg.qr(a)[1][0, 0])(padded)[:, 0].round(3))
+        [0.6 0.8]
+    """
+    return _linalg_qr(as_matrix("qr", a))
+
+
+@jax.jit
+def _linalg_qr(a: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return each_matrix(positive_qr, a)
+
+
+def positive_qr(a: jax.Array) -> tuple[jax.Array, jax.Array]:
+    q, r = on_finite(functools.partial(lax.linalg.qr, full_matrices=False), a)
+    # Householder reflections leave a real diagonal.
+    signs = jnp.where(jnp.diagonal(r).real < 0, -1, 1)
+    q, r = weighted(q, signs), weighted(r, signs[:, None])
+    return _factors(q, *_perturbed(a, q, r))
+
+
+def _factors(q: jax.Array, projected: jax.Array, motion: Motion) -> tuple[jax.Array, jax.Array]:
+    return moving(q, motion), _turned(projected, motion.inside)
+
+
+@custom_vjp
+def _perturbed(a: jax.Array, q: jax.Array, r: jax.Array) -> tuple[jax.Array, Motion]:
+    """R with the tangent Qᴴ dA, and the motion of Q that keeps R triangular."""
+    return r, at_rest(q)
+
+
+def _perturbed_fwd(a: jax.Array, q: jax.Array, r: jax.Array) -> Any:
+    results = _perturbed(a, q, r)
+    return results, _factors(q, *results)
+
+
+def _perturbed_bwd(residuals: Any, cotangents: Any) -> Any:
+    # With X = dA R⁻¹, the motion is X outside, and inside it is skew with the lower half of Qᴴ X.
+    q, r = conjugated(residuals)
+    by_projected, (inside, outside) = cotangents
+    (m, k), n = q.shape, r.shape[1]
+    square, eye = r[:, :k], jnp.eye(k, dtype=bool)
+    sizes = jnp.max(largest_part(square), axis=0, initial=0)
+    dependent = jnp.diagonal(square).real <= resolution(r.dtype, m) * sizes
+    regular = jnp.where(dependent[:, None] | dependent[None], eye.astype(r.dtype), square)
+
+    def divided(b: jax.Array) -> jax.Array:
+        b = jnp.where(dependent[None], 0, b)
+        x = lax.linalg.triangular_solve(regular, b, transpose_a=True, conjugate_a=True)
+        return x if n == k else jnp.pad(x, ((0, 0), (0, n - k)))
+
+    skew = inside - adjoint(inside)
+    by_a = product(q, by_projected + divided(jnp.where(eye, skew / 2, jnp.tril(skew))))
+    return by_a if outside is None else by_a + divided(outside), None, None
+
+
+_perturbed.defvjp(_perturbed_fwd, _perturbed_bwd)
+
+
+@custom_vjp
+def _turned(r: jax.Array, rotation: jax.Array) -> jax.Array:
+    """Returns `r`, seen from a basis that turns with the tangent of `rotation`.
+
+    Below a dependent column the tangent is left as it comes, so that Q R still follows A.
+    """
+    return r
+
+
+def _turned_fwd(r: jax.Array, rotation: jax.Array) -> Any:
+    r = _turned(r, rotation)
+    return r, r
+
+
+def _turned_bwd(r: jax.Array, g: jax.Array) -> Any:
+    return g, -product(g, r.T)
+
+
+_turned.defvjp(_turned_fwd, _turned_bwd)
