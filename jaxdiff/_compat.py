@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import jax
 from jax._src import config as _config
+from jax._src import core as _core
 from jax._src import mesh as _mesh
 from jax._src import source_info_util as _source_info
 from jax._src import tree_util as _tree_util
@@ -186,6 +187,16 @@ def is_staging() -> bool:
     return core.unsafe_am_i_under_a_jit_DO_NOT_USE()
 
 
+def is_transforming() -> bool:
+    """Whether any transformation, such as `grad`, `jit` or `vmap`, is running."""
+    return not _core.trace_state_clean()
+
+
+def has_side_effects(eqn: core.JaxprEqn) -> bool:
+    """Whether an equation does more than compute. JAX counts a named axis as an effect too."""
+    return any(not isinstance(effect, _core.NamedAxisEffect) for effect in eqn.effects)
+
+
 def before_backends_start(prepare: Callable[[], None]) -> None:
     """Calls `prepare` at the last moment at which JAX's devices can still be configured."""
     start = _xla_bridge.backends
@@ -198,3 +209,17 @@ def before_backends_start(prepare: Callable[[], None]) -> None:
 
     if not _xla_bridge.backends_are_initialized():
         _xla_bridge.backends = prepare_and_start
+
+
+def with_equations(jaxpr: Any, eqns: list[core.JaxprEqn], effects: Any) -> Any:
+    """An open or closed jaxpr with other equations, and the same variables and constants."""
+    if isinstance(jaxpr, core.Jaxpr):
+        return jaxpr.replace(eqns=eqns, effects=effects)
+    return jaxpr.replace(jaxpr=jaxpr.jaxpr.replace(eqns=eqns, effects=effects))
+
+
+def without_refs(closed: Any) -> Any:
+    """A closed jaxpr that takes values for refs, and returns their last values after its own."""
+    from jax._src.state.discharge import discharge_state
+
+    return discharge_state(closed)

@@ -1,8 +1,9 @@
 """What a tool found, and how that reads in a terminal and in a notebook."""
 
+import contextlib
 import html
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
@@ -11,6 +12,7 @@ from jaxdiff._jaxpr.source import Location
 Severity = Literal["error", "warning"]
 
 _SHOWN = 10
+_LISTED = 6
 
 # Text inherits the page's colour and the tints are translucent, to suit light and dark themes.
 _ACCENTS = {"error": "#e5484d", "warning": "#d98e04", "ok": "#30a46c"}
@@ -22,6 +24,9 @@ _CODE = (
     '<pre style="margin:.3em 0;padding:.3em .6em;white-space:pre-wrap;color:inherit;'
     'background:#80808026">{}</pre>'
 )
+# Not a table, which notebooks would stripe and align to the right.
+_GRID = '<div style="display:grid;grid-template-columns:max-content 1fr;gap:0 1em">{}</div>'
+_ROW = '<span style="opacity:.7">{}</span><span style="font-family:monospace">{}</span>'
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,14 @@ class Finding:
         function: The name of the function around that line.
         source: The text of that line, if Python has it.
         path: The leaf's place in the arguments, such as `"params['w']"`, if the fault lies there.
+        calls: The user's lines that led to `line`, innermost first. Each has `file`, `line` and
+            `function`.
+        operation: The primitive at fault, such as `"sqrt"`, or the function whose rule is.
+        phase: The pass that failed, `"forward"` or `"backward"`.
+        index: The entry of the operation's result. Axes of `vmap` are included.
+        operands: The values that the operation met at that entry.
+        iteration: The iteration of each loop around the operation, outermost first.
+        leaves: The paths of the gradient's leaves that the fault spoils.
 
     Example:
         >>> report = jd.check_placement(lambda x: x)({"w": np.ones(3)})
@@ -56,6 +69,13 @@ class Finding:
     function: str | None = None
     source: str | None = None
     path: str | None = None
+    calls: tuple[Location, ...] = ()
+    operation: str | None = None
+    phase: Literal["forward", "backward"] | None = None
+    index: tuple[int, ...] | None = None
+    operands: tuple[complex, ...] = ()
+    iteration: tuple[int, ...] = ()
+    leaves: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if self.severity not in ("error", "warning"):
@@ -67,6 +87,7 @@ class Finding:
             lines.append(f"  {place}")
         if self.source:
             lines.append(f"      {self.source}")
+        lines += [f"  {label + ':':13}{text}" for label, text in _details(self)]
         return "\n".join([*lines, f"  {self.hint}"])
 
     def _repr_html_(self) -> str:
@@ -76,6 +97,8 @@ class Finding:
             body += f'<div style="margin-top:.3em;font-family:monospace">{html.escape(place)}</div>'
         if self.source:
             body += _CODE.format(html.escape(self.source))
+        if details := _details(self):
+            body += _GRID.format("".join(_ROW.format(*map(html.escape, row)) for row in details))
         body += f'<div style="margin-top:.3em">{html.escape(self.hint)}</div>'
         return _CARD.format(accent=_ACCENTS[self.severity], body=body)
 
@@ -111,6 +134,7 @@ class Report:
 
         Raises:
             PlacementError: The report comes from `check_placement` or `jit`.
+            GradientError: The report comes from `explain`.
             ValueError: The report was built directly.
         """
         if not self.ok:
@@ -170,12 +194,37 @@ def at(location: Location | None) -> dict[str, Any]:
     return {} if location is None else {**location._asdict(), "source": location.text}
 
 
+def number(value: complex) -> str:
+    """A number as a report shows it."""
+    return str(value) if isinstance(value, int) else f"{value + 0:.7g}"
+
+
+def line_name(file: str, line: int | None, function: str | None = None) -> str:
+    """A line as a report shows it, as in `model.py:41 in energy`."""
+    with contextlib.suppress(OSError):
+        file = file.removeprefix(os.path.join(os.getcwd(), ""))
+    return file + ("" if line is None else f":{line}") + (f" in {function}" if function else "")
+
+
 def _place(finding: Finding) -> str:
     if finding.file is None:
         return "" if finding.path is None else f"argument {finding.path}"
-    try:
-        file = finding.file.removeprefix(os.path.join(os.getcwd(), ""))
-    except OSError:
-        file = finding.file
-    line = "" if finding.line is None else f":{finding.line}"
-    return file + line + (f" in {finding.function}" if finding.function else "")
+    return line_name(finding.file, finding.line, finding.function)
+
+
+def _details(finding: Finding) -> list[tuple[str, str]]:
+    phase = finding.phase and f"in the {finding.phase} pass"
+    rows = {
+        "called from": _listed([line_name(*call) for call in finding.calls]),
+        "operation": ", ".join(filter(None, [finding.operation, phase])),
+        "iteration": ", then ".join(map(str, finding.iteration)),
+        "entry": str(list(finding.index)) if finding.index else "",
+        "operands": ", ".join(map(number, finding.operands)),
+        "gradient of": _listed(finding.leaves),
+    }
+    return [(label, text) for label, text in rows.items() if text]
+
+
+def _listed(items: Sequence[str]) -> str:
+    rest = len(items) - _LISTED
+    return ", ".join(items[:_LISTED]) + (f" and {rest:,} more" if rest > 0 else "")

@@ -121,3 +121,18 @@ def locate(eqn: core.JaxprEqn | None, scope: Scope | None) -> Location | None:
     """The user's line that made an equation of `scope`, outside installed packages if possible."""
     own = (line for line in user_lines(eqn, scope) if not is_installed(line.file))
     return next(own, None) or next(user_lines(eqn, scope), None)
+
+
+def library_calls(eqn: core.JaxprEqn | None, scope: Scope | None) -> Iterator[CodeType]:
+    """The library functions between an equation and the user's nearest line, innermost first."""
+    while True:
+        traceback = None if eqn is None else eqn.source_info.traceback
+        for code in () if traceback is None else traceback.raw_frames()[0]:
+            author = author_of(code)
+            if author is Author.USER:
+                return
+            if author is Author.LIBRARY:
+                yield code
+        if scope is None:
+            return
+        eqn, scope = scope.caller, scope.parent
