@@ -128,6 +128,12 @@ def is_differentiated(x: Any) -> bool:
     return isinstance(x, _ad.JVPTracer | _ad.LinearizeTracer)
 
 
+def is_perturbed(x: Any) -> bool:
+    """Whether `x` is a tracer of `grad` or `jvp` whose tangent is not known to be zero."""
+    tracer = isinstance(x, _ad.JVPTracer | _ad.LinearizeTracer)
+    return tracer and not isinstance(x.tangent, _ad.Zero)
+
+
 def argument_options(fun: Any) -> dict[str, Any]:
     """The options that make arguments of `fun` static or donated, if it is a `jax.jit`."""
     if not isinstance(fun, _jax.PjitFunction):
