@@ -13,7 +13,9 @@ __version__ = "0.1.0.dev0"
 # Each export and the module that has it. A public submodule is its own home.
 _HOMES = {
     "Finding": "_jaxpr",
+    "GradientError": "_explain",
     "PlacementError": "_placement",
+    "Plan": "_plan",
     "Report": "_jaxpr",
     "angle_between": "_norms",
     "cdist": "_norms",
@@ -22,6 +24,7 @@ _HOMES = {
     "cosine_similarity": "_norms",
     "custom_vjp": "_rule",
     "divide": "_norms",
+    "explain": "_explain",
     "jit": "_placement",
     "linalg": "linalg",
     "masked": "masked",
@@ -29,6 +32,8 @@ _HOMES = {
     "norm": "_norms",
     "normalize": "_norms",
     "optimize": "optimize",
+    "plan": "_plan",
+    "safe": "_safe",
     "squared_norm": "_norms",
     "testing": "testing",
     "to_device": "_placement",
@@ -39,6 +44,8 @@ if _typing.TYPE_CHECKING:
     from jaxdiff import masked as masked
     from jaxdiff import optimize as optimize
     from jaxdiff import testing as testing
+    from jaxdiff._explain import GradientError as GradientError
+    from jaxdiff._explain import explain as explain
     from jaxdiff._jaxpr import Finding as Finding
     from jaxdiff._jaxpr import Report as Report
     from jaxdiff._norms import angle_between as angle_between
@@ -54,7 +61,10 @@ if _typing.TYPE_CHECKING:
     from jaxdiff._placement import check_placement as check_placement
     from jaxdiff._placement import jit as jit
     from jaxdiff._placement import to_device as to_device
+    from jaxdiff._plan import Plan as Plan
+    from jaxdiff._plan import plan as plan
     from jaxdiff._rule import custom_vjp as custom_vjp
+    from jaxdiff._safe import safe as safe
 else:
     # Hidden from type checkers, to which a `__getattr__` would make every misspelt name valid.
     __all__ = sorted(_HOMES)

@@ -30,6 +30,13 @@ def split_alike(*arrays: jax.Array) -> Sequence[jax.Array]:
     return [split(x) for x in arrays]
 
 
+def broadcast_like(x: Any, aval: Any, dims: Sequence[int]) -> jax.Array:
+    """Broadcasts `x`, whose axes lie along `dims`, to the shape and the sharding of `aval`."""
+    x = jax.lax.broadcast_in_dim(x, aval.shape, dims)
+    is_alike = spec_of(x) == tuple(aval.sharding.spec) or not aval.sharding.mesh.explicit_axes
+    return x if is_alike else jax.sharding.reshard(x, aval.sharding)
+
+
 def varying_axes(x: jax.Array) -> frozenset[str]:
     """The axes of a `shard_map` over which `x` may differ."""
     return jax.typeof(x).manual_axis_type.varying

@@ -1,6 +1,7 @@
 """The one way to run an equation, or a whole jaxpr, again."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from jax.extend import core, source_info_util
@@ -10,11 +11,18 @@ from jaxdiff._jaxpr.walk import Scope
 Apply = Callable[[core.JaxprEqn, Sequence[Any]], Sequence[Any]]
 
 
-def bind(eqn: core.JaxprEqn, operands: Sequence[Any]) -> list[Any]:
-    """Applies an equation to new operands, under its own source line, name and context."""
+@contextlib.contextmanager
+def context_of(eqn: core.JaxprEqn) -> Iterator[None]:
+    """Gives new operations the source line, name and settings of an equation."""
     source = eqn.source_info
     names = source_info_util.current_name_stack() + source.name_stack
     with source_info_util.user_context(source.traceback, name_stack=names), eqn.ctx.manager:
+        yield
+
+
+def bind(eqn: core.JaxprEqn, operands: Sequence[Any]) -> list[Any]:
+    """Applies an equation to new operands, in its own context."""
+    with context_of(eqn):
         results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
     return list(results) if eqn.primitive.multiple_results else [results]
 

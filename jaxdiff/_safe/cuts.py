@@ -1,0 +1,95 @@
+"""How an entry is cut out of a derivative while its value stays.
+
+These are primitives because `scan` drops a `jax.custom_jvp` rule at second order before JAX 0.12.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jaxdiff._safe.masks import ALL, NONE, Mask
+from jaxdiff._sharding import broadcast_like
+
+reroute_p = Primitive("jaxdiff_reroute")
+perturbed_p = Primitive("jaxdiff_perturbed")
+
+
+def reroute(value: Any, carrier: Any) -> Any:
+    """Returns `value`, with the derivatives of `carrier`, whose own value compiles to nothing.
+
+    So the repaired program computes just what the original does, and XLA merges it with the pass
+    that found the masks.
+    """
+    return reroute_p.bind(value, carrier)
+
+
+def cut(x: Any, mask: Mask) -> Any:
+    """Returns `x`, with zero derivatives outside `mask`."""
+    if mask.is_constant:
+        return x if mask == ALL else lax.stop_gradient(x)
+    return reroute(x, filled(x, mask, 0))
+
+
+def filled(x: Any, mask: Mask, fill: float) -> Any:
+    """Returns `x` in `mask`, and `fill` elsewhere."""
+    if mask.is_constant:
+        return x if mask == ALL else lax.full_like(x, fill)
+    return lax.select(dense(mask, jax.typeof(x)), x, lax.full_like(x, fill))
+
+
+def dense(mask: Mask, aval: Any) -> Any:
+    """The mask as a boolean array with the shape and sharding of `aval`."""
+    return broadcast_like(mask.along(mask.dims), aval, mask.dims)
+
+
+def weights(mask: Mask, aval: Any) -> Any:
+    """An array of type `aval` that holds 1 in `mask` and 0 elsewhere."""
+    return filled(lax.full_like(ad.zeros_like_aval(aval), 1), mask, 0)
+
+
+def where_nonzero(x: Any) -> Mask:
+    return NONE if x.dtype == jax.dtypes.float0 else Mask.of(lax.ne(x, lax.full_like(x, 0)))
+
+
+def is_perturbed(x: Any) -> Any:
+    """False, until a transformation differentiates with respect to `x`.
+
+    Under `jit`, data and parameters look alike when `safe` runs. XLA folds the answer.
+    """
+    return perturbed_p.bind(x)
+
+
+def _reroute_jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+    return reroute(*primals), tangents[1]
+
+
+def _reroute_batch(axis: Any, args: Sequence[Any], dims: Sequence[int | None]) -> tuple[Any, Any]:
+    if all(d is None for d in dims):
+        return reroute(*args), None
+    dim = next(d for d in dims if d is not None)
+    if dims[0] == dims[1]:
+        return reroute(*args), dim
+    pair = jax.vmap(lambda *xs: xs, tuple(dims), dim, spmd_axis_name=axis.spmd_name)(*args)
+    return reroute(*pair), dim
+
+
+reroute_p.def_impl(lambda value, carrier: value)
+reroute_p.def_abstract_eval(lambda value, carrier: value)
+mlir.register_lowering(reroute_p, lambda context, value, carrier: [value])
+ad.primitive_jvps[reroute_p] = _reroute_jvp
+ad.primitive_transposes[reroute_p] = lambda cotangent, value, carrier: [None, cotangent]
+batching.fancy_primitive_batchers[reroute_p] = _reroute_batch
+
+perturbed_p.def_impl(lambda x: np.False_)
+perturbed_p.def_abstract_eval(lambda x: jax.typeof(np.False_))
+mlir.register_lowering(perturbed_p, mlir.lower_fun(lambda x: np.False_, multiple_results=False))
+ad.primitive_jvps[perturbed_p] = lambda primals, tangents: (
+    is_perturbed(*primals) if isinstance(tangents[0], ad.Zero) else np.True_,
+    ad.Zero(jax.typeof(np.False_).to_tangent_aval()),
+)
+batching.fancy_primitive_batchers[perturbed_p] = lambda _, args, dims: (is_perturbed(*args), None)

@@ -1,0 +1,121 @@
+"""Recognises sums of squares, and where every term of one is zero."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jax import lax
+
+from jaxdiff._safe.build import MOVES, Builder
+from jaxdiff._safe.program import Node, Step, on_demand
+
+# Of non-negative operands, these are zero just where the operands that they take all are.
+_TOTALS = {
+    *MOVES,
+    *("add", "add_any", "real", "max", "min", "reduce_sum", "reduce_max", "reduce_min"),
+    *("cumsum", "scatter-add", "reduce_window_sum", "psum_invariant"),
+}
+_PRODUCTS = {"mul", "dot_general"}
+
+
+class Squares:
+    """The nodes of one program that are sums of squares, perhaps weighted."""
+
+    def __init__(self, builder: Builder) -> None:
+        self._builder = builder
+        self._steps: dict[Node, Step] = {}
+        self._witnesses: dict[Node, Node] = {}
+
+    def __contains__(self, node: Node) -> bool:
+        return node in self._steps
+
+    def visit(self, node: Node, alias: Node) -> None:
+        """Records `alias`, which has the value of `node`, if that is a sum of squares."""
+        step = node.step
+        if step is not None and (base_of(step) is not None or self._extends(step)):
+            self._steps[alias] = step
+
+    def witness(self, node: Node) -> Node:
+        """An array of the same type that is zero just where all the terms are, before rounding."""
+        return on_demand(node, self._witnesses, self._terms, self._find_witness)
+
+    def _extends(self, step: Step) -> bool:
+        terms = [node for node in step.operands if node.is_inexact]
+        if step.name == "div":
+            return step.operands[0] in self
+        if step.name in ("add", "add_any"):  # Such as an epsilon, which leaves no kink.
+            return any(x in self for x in terms) and all(
+                x in self or (not x.varies and not x.scalar) for x in terms
+            )
+        return step.name in _TOTALS | _PRODUCTS and any(x in self for x in terms)
+
+    def _terms(self, node: Node) -> Sequence[Node]:
+        step = self._steps[node]
+        return () if base_of(step) is not None else [x for x in step.operands if x in self]
+
+    def _find_witness(self, node: Node) -> None:
+        step, builder = self._steps[node], self._builder
+        base = base_of(step)
+        if base is not None and step.name not in _PRODUCTS:
+            witness = builder.call(_nonzero, base)
+        else:
+            operands = [self._operand(step, i, base) for i in range(len(step.operands))]
+            witness = builder.add(step.eqn, operands)[0]
+        self._witnesses[node] = witness
+
+    def _operand(self, step: Step, i: int, base: Node | None) -> Node:
+        node = step.operands[i]
+        if not node.is_inexact:
+            return node
+        if base is None and node in self:
+            return self._witnesses[node]
+        if base is not None and step.name == "mul" and (weight := _weight(node, base)) is not None:
+            # In (w x) x, a constant weight of zero drops its term.
+            return self._builder.call(_ones if weight.varies else _nonzero, weight)
+        # A weight or a term that is zero and has a derivative makes a true singularity.
+        is_fixed = base is not None or not (node.varies or step.name == "div")
+        return self._builder.call(_nonzero if is_fixed else _ones, node)
+
+
+def base_of(step: Step) -> Node | None:
+    """The operand that a step squares, or whose squares it sums."""
+    if is_square(step):
+        return step.operands[0]
+    if step.name not in _PRODUCTS:
+        return None
+    x, y = map(_unconjugated, step.operands)
+    if step.name == "dot_general":
+        (left, right), (left_batch, right_batch) = step.params["dimension_numbers"]
+        is_inner = len(step.results[0].shape) == len(left_batch)
+        is_aligned = tuple(left) == tuple(right) and tuple(left_batch) == tuple(right_batch)
+        return x if x is y and is_inner and is_aligned else None
+    if x is y:
+        return x
+    return y if _weight(x, y) is not None else x if _weight(y, x) is not None else None
+
+
+def is_square(step: Step) -> bool:
+    """Whether a step raises its first operand to the power 2."""
+    if step.name == "pow":
+        return step.operands[1].scalar == 2
+    return step.name == "square" or (step.name == "integer_pow" and step.params["y"] == 2)
+
+
+def _weight(node: Node, x: Node) -> Node | None:
+    """The w for which `node` is w x."""
+    if node.step is None or node.step.name != "mul":
+        return None
+    others = [other for other in node.step.operands if other is not x]
+    return others[0] if len(others) == 1 else None
+
+
+def _unconjugated(node: Node) -> Node:
+    return node.step.operands[0] if node.step is not None and node.step.name == "conj" else node
+
+
+def _nonzero(x: Any) -> Any:
+    is_nonzero = lax.ne(x, lax.full_like(x, 0, shape=()))
+    return lax.select(is_nonzero, lax.full_like(x, 1), lax.full_like(x, 0))
+
+
+def _ones(x: Any) -> Any:
+    return lax.full_like(x, 1)
