@@ -1,0 +1,6 @@
+"""Why a gradient is NaN: a trace from the bad entry back to the line responsible."""
+
+from jaxdiff._explain.api import explain
+from jaxdiff._explain.findings import GradientError
+
+__all__ = ["GradientError", "explain"]

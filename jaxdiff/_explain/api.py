@@ -1,0 +1,123 @@
+"""The public `explain`: errors, then warnings, then whether `safe` would help."""
+
+import dataclasses
+import operator
+import sys
+from collections.abc import Callable, Sequence
+from itertools import compress
+from typing import Any
+
+import jax
+
+from jaxdiff import _compat
+from jaxdiff._explain.discards import as_discarded
+from jaxdiff._explain.errors import errors, is_finite
+from jaxdiff._explain.findings import GradientReport
+from jaxdiff._explain.program import Program
+from jaxdiff._explain.suspects import warnings
+from jaxdiff._jaxpr.report import Finding, Report, at
+from jaxdiff._jaxpr.source import calling_line
+
+_SAFE_HINT = "jaxdiff.safe repairs it for this input: differentiate jaxdiff.safe(fun) instead."
+
+
+def explain(
+    fun: Callable[..., Any], argnums: int | Sequence[int] = 0, *, has_aux: bool = False
+) -> Callable[..., Report]:
+    """Finds the line that makes a value or its gradient NaN, infinite, or finite and suspect.
+
+    Each bad entry of the result is traced back to the operation where it began, through `jit`,
+    loops, branches, `checkpoint`, `vmap` and derivative rules. A NaN that reaches neither the
+    value nor the gradient is no finding. The arguments are never donated or changed, and debug
+    prints do not run.
+
+    Args:
+        fun: A function that returns a real scalar, as for `jax.grad`.
+        argnums: The positional arguments to differentiate. Their leaves that are not floats, such
+            as the activation function of a model, are left as they are.
+        has_aux: Whether `fun` returns `(value, aux)`. `aux` may hold anything.
+
+    Returns:
+        A function that takes `fun`'s arguments and returns a `Report`, whose `throw` raises
+        `GradientError`. Call it on concrete arrays, outside `jit`.
+
+    Example:
+        >>> def loss(x):
+        ...     return jnp.where(x > 0, jnp.sqrt(x), 0).sum()
+        >>> finding = jd.explain(loss)(jnp.array([4.0, -1.0])).findings[0]
+        >>> finding.kind, finding.operation, finding.index, finding.operands, finding.leaves
+        ('discarded_branch', 'sqrt', (1,), (-1.0,), ('x',))
+    """
+    if not callable(fun):
+        raise TypeError(
+            f"explain: expected a function, got a {type(fun).__name__}. Write "
+            "jaxdiff.explain(loss)(*args)."
+        )
+    positions = _positions(argnums)
+
+    def explained(*args: Any, **kwargs: Any) -> Report:
+        if _compat.is_staging():
+            raise TypeError(
+                "explain needs values, but was called in code that is being traced. Call it outside "
+                "jit and loops, on the arguments of the step that failed."
+            )
+        # The first two would stop at a harmless NaN, and the last would unroll every loop.
+        with jax.debug_nans(False), jax.debug_infs(False), jax.disable_jit(False):
+            try:
+                with jax.transfer_guard("allow"):
+                    found = _findings(Program(fun, positions, has_aux, args, kwargs))
+            except RecursionError as error:
+                raise ValueError(
+                    "explain: the calls in this function nest more deeply than Python's limit of "
+                    f"{sys.getrecursionlimit()} frames allows. Raise it with sys.setrecursionlimit."
+                ) from error
+        # A library function, given as it is, has no line of the user's but this call.
+        here = at(calling_line())
+        return GradientReport(
+            f if f.file or f.path else dataclasses.replace(f, **here) for f in found
+        )
+
+    return explained
+
+
+def _findings(program: Program) -> list[Finding]:
+    faults, results = errors(program)
+    finite = is_finite(results[0])
+    # Whether a flagged entry matters is judged by the value, so that must be a number.
+    suspects = warnings(program) if finite else []
+    # At a point patch `safe` gives a finite gradient, and a wrong one.
+    if faults and finite and not any(f.kind == "point_patch" for f in suspects):
+        faults = _with_safe(program, faults)
+    tied = {(f.file, f.line) for f in faults if f.kind == "tied_eigenvalues"}
+    return faults + [f for f in suspects if (f.file, f.line) not in tied]
+
+
+def _with_safe(program: Program, faults: list[Finding]) -> list[Finding]:
+    from jaxdiff._safe import safe
+
+    value, *gradients = program.run(program.differentiated(safe(program.loss)))
+    paths = compress(program.paths, program.moving)
+    sound = {path for path, g in zip(paths, gradients, strict=True) if is_finite(g)}
+    advised = []
+    for found in faults:
+        if is_finite(value) and sound.issuperset(found.leaves):
+            if found.kind not in ("discarded_branch", "norm_at_zero", "custom_rule"):
+                found = as_discarded(found, "")
+            found = dataclasses.replace(found, hint=f"{_SAFE_HINT} Or by hand: {found.hint}")
+        advised.append(found)
+    return advised
+
+
+def _positions(argnums: Any) -> tuple[int, ...]:
+    try:
+        positions = tuple(
+            map(operator.index, argnums if isinstance(argnums, Sequence) else [argnums])
+        )
+    except TypeError:
+        positions = ()
+    if not positions:
+        raise TypeError(
+            f"explain: `argnums` must be a position or a tuple of positions, got {argnums!r}. "
+            "The function's own arguments go in a second call: jaxdiff.explain(loss)(*args)."
+        )
+    return positions

@@ -1,0 +1,219 @@
+"""Turns the trail of one bad entry into a finding about an operation that the user wrote."""
+
+import dataclasses
+import itertools
+from typing import Any
+
+import numpy as np
+from jax.extend import core
+
+from jaxdiff._explain import causes, names, sources
+from jaxdiff._explain.discards import PASSIVE, as_discarded, discard
+from jaxdiff._explain.findings import Cause
+from jaxdiff._explain.frames import CALLS, RULES, Entry, Frame
+from jaxdiff._explain.loops import INF, NAN, grade
+from jaxdiff._explain.origins import NESTING, SPECTRAL, Origins, in_backward, steep_twin
+from jaxdiff._explain.program import Program
+from jaxdiff._explain.trail import bad_source, trail, zero_source
+from jaxdiff._jaxpr.report import Finding
+from jaxdiff._jaxpr.source import Location, user_lines
+from jaxdiff._jaxpr.walk import Scope
+from jaxdiff._rule.traced import is_inexact
+
+COMPILED = Cause(
+    "nonfinite_result",
+    "the result is not finite when compiled, but is when run one operation at a time.",
+    "The compiler fuses and reorders arithmetic. Look for a difference that should be exactly 0 "
+    "before a root, a logarithm or a division, and for values near the limits of the dtype.",
+)
+_FILLERS = ("", "jnp.where", "jnp.select", "jnp.full", "jnp.full_like", "jnp.pad", "jnp.array")
+
+
+class Blame:
+    """Reads trails through the gradient's program against the loss's own."""
+
+    def __init__(self, program: Program) -> None:
+        self._paths = program.paths
+        self._origins = Origins(program)
+
+    def finding(self, path: list[Entry], *, in_value: bool) -> Finding:
+        """`path` runs from an output back to its origin."""
+        path = _through_absorbed_overflow(path)
+        found = self._of_given(path) if path[-1].eqn is None else self._of_computed(path)
+        birth = _birth(path)
+        if birth is not None and found.phase == "forward" and in_value:
+            where = _elsewhere(birth, found)
+            found = _noting(found, f"It becomes NaN{where}.") if where else found
+        # Within a decomposition's derivative, zeros of every sort meet the one bad entry.
+        if found.operation in sources.MATRIX_OPS:
+            return found
+        if (dropped := discard(path, self._origins)) is None:
+            return found
+        product, cause = dropped
+        if in_value and not in_backward(product):
+            where = _elsewhere(product, found)
+            return _noting(found, f"Multiplying by a mask{where} does not remove it.")
+        return as_discarded(found, _elsewhere(cause, found))
+
+    def _of_given(self, path: list[Entry]) -> Finding:
+        """The trail ends at an argument or a constant."""
+        origin, steps, birth = path[-1], path[-2::-1], _birth(path)
+        value, position = causes.show(origin), origin.position
+        leaf = None if position is None else self._paths[position[1]]
+        used = next((step for step in steps if step.op not in PASSIVE), None)
+        if origin.grade == INF and birth is not None and causes.is_empty_row(birth):
+            return _at(birth, causes.EMPTY_ROW)
+        if leaf is not None or np.size(origin.frame[origin.atom]) > 1:
+            what = leaf or "an array that the function closes over"
+            where = f" at {list(origin.at)}" if origin.at else ""
+            cause = Cause(
+                "nonfinite_input",
+                f"non-finite input: {what} holds {value}{where}.",
+                "Find the step that made it, or if it marks missing data, replace it before any "
+                "arithmetic: jnp.where(mask, x, 0).",
+            )
+            reader = used or (steps[0] if steps else None)
+            return cause.finding(path=leaf) if reader is None else _at(reader, cause, path=leaf)
+        if not steps:
+            message = f"the function returns the constant {value}."
+            return Cause("nonfinite_input", message, "Return a finite value.").finding()
+        if used is not None and origin.grade == INF and used.op in ("reduce_max", "reduce_min"):
+            hint = "Use jaxdiff.masked.max or min, with `empty` for this case."
+            message = f"a mask selects nothing, so the extreme of what is left is {value}."
+            return _at(used, Cause("empty_mask", message, hint))
+        reader = steps[0]
+        if origin.grade == INF and birth is not None:
+            where = names.other_line(reader.equation, reader.frame.scope, _place(birth))
+            message = f"the constant {value}{where} enters {birth.op}, which gives NaN."
+            hint = "Select with jnp.where instead of computing with an infinite entry."
+            return _at(birth, Cause("nonfinite_input", message, hint))
+        site = self._origins.site(reader)
+        if site is not None and site[1].primitive.name in RULES:
+            return self._of_rule(reader, *site, _of_constant(reader, value, site))
+        return _at(reader, _of_constant(reader, value, None))
+
+    def _of_computed(self, path: list[Entry]) -> Finding:
+        origin = path[-1]
+        if origin.op in NESTING:
+            return _at(origin, COMPILED)
+        if (site := self._origins.site(origin)) is None:
+            return _at(origin, causes.of_value(origin))
+        if site[1].primitive.name in RULES:
+            return self._of_rule(origin, *site, causes.of_value(origin))
+        entry = self._origins.entry(path, *site)
+        if entry.grade >= INF and (steep := steep_twin(entry)) is not None:
+            found = _at(steep, causes.of_slope(steep, entry), phase="backward")
+            return _noting(found, "The function takes this derivative itself.")
+        if entry.grade >= INF and bad_source(entry) is None:
+            return _at(entry, causes.of_value(entry))
+        return _at(entry, causes.of_slope(entry, origin), phase="backward")
+
+    def _of_rule(self, origin: Entry, frame: Frame, call: core.JaxprEqn, cause: Cause) -> Finding:
+        """The fault lies in code that a derivative rule ran, of which the loss has no trace."""
+        site = names.place(call, frame.scope)
+        results = [np.asarray(frame[var]) for var in call.outvars if is_inexact(var.aval)]
+        in_function = any(eqn.primitive.name in RULES for eqn in origin.frame.callers())
+        forward = any((grade(x) >= INF).any() for x in results) and (
+            in_function or not in_backward(origin)
+        )
+        phase = "forward" if forward else "backward"
+        outside = set(user_lines(call, frame.scope))
+        lines = user_lines(origin.eqn, origin.frame.scope)
+        inside = list(itertools.takewhile(lambda line: line not in outside, lines))
+        if not inside:  # The rule is a library's.
+            function = names.called(call, frame.scope)
+            return _at(origin, cause, function, phase=phase, **site, iteration=frame.rows())
+        if not forward and names.has_users_rule(call, frame.scope):
+            function = Scope.of(call.params[CALLS[call.primitive.name]]).jaxpr.debug_info.func_name
+            name = getattr(call.params.get("rule"), "name", function)
+            cause = Cause(
+                "custom_rule",
+                f"the derivative rule of `{name}` fails: {cause.message}",
+                f"Correct the rule, and test it with jaxdiff.testing.check_grads. {cause.hint}",
+            )
+        own = _place(origin)
+        if (own["file"], own["line"]) not in {line[:2] for line in inside}:
+            return _at(origin, cause, phase=phase, **site)
+        chain = [line for line in inside if line in own["calls"]]
+        if "file" in site:
+            chain += [Location(site["file"], site["line"], site["function"]), *site["calls"]]
+        return _at(origin, cause, phase=phase, calls=tuple(chain))
+
+
+def _at(entry: Entry, cause: Cause, function: str | None = None, /, **fields: Any) -> Finding:
+    function = function or names.called(entry.equation, entry.frame.scope)
+    if function is not None and not names.is_alias(function, entry.op):
+        cause = cause._replace(message=f"in {function}, {cause.message}")
+    index, operands = entry.at, tuple(x.value.item() for x in sources.operands(entry))
+    if entry.op in SPECTRAL:
+        index, operands = _closest_pair(entry)
+    known = {
+        **_place(entry),
+        "operation": entry.op,
+        "phase": "forward",
+        "index": index,
+        "operands": operands,
+        "iteration": entry.frame.rows(),
+    }
+    return cause.finding(**(known | fields))
+
+
+def _through_absorbed_overflow(path: list[Entry]) -> list[Entry]:
+    """Follows on where the fault is a zero that is really 1 / inf, and that inf an overflow."""
+    if path[-1].eqn is None or (zero := causes.vanishing(path[-1])) is None:
+        return path
+    *_, last = trail(zero, zero_source)
+    for operand in sources.operands(last):
+        if operand.grade == INF:
+            earlier = list(trail(operand, bad_source))
+            if earlier[-1].eqn is not None and causes.of_value(earlier[-1]).kind == "overflow":
+                return path + earlier
+    return path
+
+
+def _of_constant(reader: Entry, value: str, rule: tuple[Frame, core.JaxprEqn] | None) -> Cause:
+    """Libraries answer with a NaN of their own where they have no result."""
+    function = names.called(reader.equation, reader.frame.scope) or ""
+    if rule is not None:
+        function = names.called(rule[1], rule[0].scope) or function
+    if function.startswith("jaxdiff.masked.take"):
+        return Cause("out_of_range", "an index that counts is out of range.", causes.INDEX_HINT)
+    if function == "jaxdiff.optimize.fixed_point":
+        hint = "Check `success` in its result, and raise `max_steps` or `tol`, or damp the map."
+        return Cause("not_converged", "the iteration or its derivative did not converge.", hint)
+    if function not in _FILLERS and not names.is_alias(function, reader.op):
+        message = f"domain error: the result for these operands is {value}."
+        return Cause("domain_error", message, f"Keep the operands within the domain of {function}.")
+    hint = "Use a finite constant, or keep this entry from reaching the result."
+    return Cause("nonfinite_input", f"the constant {value} reaches the result.", hint)
+
+
+def _closest_pair(entry: Entry) -> tuple[tuple[int, ...], tuple[complex, ...]]:
+    """The place of the first of two eigenvalues or singular values, and both of them."""
+    values = np.asarray(entry.frame[entry.equation.outvars[entry.op == "eigh"]])
+    gaps = np.abs(values[..., :, None] - values[..., None, :])
+    gaps[..., np.eye(values.shape[-1], dtype=bool)] = np.inf
+    if entry.op == "svd" and gaps.min() > 0:
+        at = sources.unravel(values.argmin(), values)
+        return at, (values[at].item(),)
+    *at, other = sources.unravel(gaps.argmin(), gaps)
+    return tuple(at), (values[tuple(at)].item(), values[(*at[:-1], other)].item())
+
+
+def _birth(path: list[Entry]) -> Entry | None:
+    """The equation that first made a NaN."""
+    first = next((step for step in reversed(path) if step.grade == NAN), None)
+    return first if first is not None and first.eqn is not None else None
+
+
+def _noting(found: Finding, sentence: str) -> Finding:
+    return dataclasses.replace(found, message=f"{found.message} {sentence}")
+
+
+def _elsewhere(entry: Entry, found: Finding) -> str:
+    blamed = {"file": found.file, "line": found.line}
+    return names.other_line(entry.equation, entry.frame.scope, blamed)
+
+
+def _place(entry: Entry) -> dict[str, Any]:
+    return names.place(entry.eqn, entry.frame.scope)

@@ -1,0 +1,278 @@
+"""Puts into words why one operation, given finite operands, has a bad result or a bad slope."""
+
+import functools
+
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+from jaxdiff._explain import names, sources
+from jaxdiff._explain.findings import Cause
+from jaxdiff._explain.frames import Entry
+from jaxdiff._explain.loops import INF, ZERO
+from jaxdiff._explain.origins import SPECTRAL
+from jaxdiff._explain.trail import trail, zero_source
+from jaxdiff._jaxpr.report import number
+
+SPECTRAL_HINT = (
+    "Use jaxdiff.linalg.eigh or svd if the loss treats tied vectors alike; for a function of the "
+    "matrix, jaxdiff.linalg.matrix_function, polar, low_rank or dominant_subspace."
+)
+INDEX_HINT = (
+    "Correct the index. If it is padding, use jaxdiff.masked.take or take_along_axis with a mask."
+)
+
+_DOMAINS = {
+    "sqrt": "x ≥ 0",
+    "rsqrt": "x > 0",
+    "log": "x > 0",
+    "log2": "x > 0",
+    "log1p": "x > -1",
+    "acos": "|x| ≤ 1",
+    "asin": "|x| ≤ 1",
+    "acosh": "x ≥ 1",
+    "atanh": "|x| < 1",
+    "erf_inv": "|x| < 1",
+    "pow": "a base ≥ 0 or a whole exponent",
+    "lgamma": "x not 0, -1, -2, …",
+    "digamma": "x not 0, -1, -2, …",
+}
+_GROWING = frozenset(
+    """add add_any conv_general_dilated convert_element_type cosh cumprod cumsum div dot_general exp
+    exp2 expm1 fft integer_pow mul pow reduce_precision reduce_prod reduce_sum reduce_window_sum
+    scatter-add sinh square sub""".split()
+)
+_SOLVERS = {f"jnp.linalg.{name}" for name in ("det", "inv", "slogdet", "solve")}
+
+_NORM_HINT = (
+    "Use jaxdiff.norm, normalize, cdist, cosine_similarity or masked.std, which are finite at 0, "
+    "or jaxdiff.squared_norm if the root is squared again."
+)
+_ANGLE_HINT = "For the angle between two vectors, use jaxdiff.angle_between."
+EMPTY_ROW = Cause(
+    "empty_mask",
+    "every entry of a row is -inf, as when all are masked, so its softmax or logsumexp is not "
+    "finite.",
+    "Use jaxdiff.masked.softmax, log_softmax or logsumexp, which define an empty row.",
+)
+
+
+def of_value(entry: Entry) -> Cause:
+    """Why an equation made this NaN or infinity."""
+    eqn, met = entry.equation, sources.operands(entry)
+    name, result = eqn.primitive.name, show(entry)
+    if cause := _of_matrix(entry):
+        return cause
+    if name in ("gather", "scatter"):
+        message = f"an index is out of range for shape {eqn.invars[0].aval.shape}, so JAX fills in"
+        return Cause("out_of_range", f"{message} {result}.", INDEX_HINT)
+    if (zero := vanishing(entry)) is not None:
+        return _of_zero(entry, zero)
+    if name in _DOMAINS and not (name == "pow" and entry.grade == INF):
+        hint = "Correct the operand, or keep it in range"
+        hint += {
+            "acos": f". {_ANGLE_HINT}",
+            "sqrt": ". If rounding made it negative, use jaxdiff.cdist or jaxdiff.masked.std.",
+        }.get(name, ", as with jax.nn.softplus or jnp.clip.")
+        message = f"domain error: {_call(entry)} is {result}; it needs {_DOMAINS[name]}."
+        return Cause("domain_error", message, hint)
+    if name in _GROWING:
+        what = _call(entry) if met else name
+        return Cause("overflow", f"{what} overflows {_range(entry)}.", _overflow_hint(entry))
+    if eqn.primitive.name in sources.ENTRYWISE:
+        hint = "Keep the operands within the function's domain."
+        return Cause("domain_error", f"domain error: {_call(entry)} is {result}.", hint)
+    hint = "Call explain on the code inside it, or check its results with jnp.isfinite."
+    return Cause("nonfinite_result", f"{name} returns {result} from finite operands.", hint)
+
+
+def of_slope(entry: Entry, origin: Entry) -> Cause:
+    """Why the derivative of a finite entry is not finite. `origin` is where that began."""
+    name, met = entry.op, sources.operands(entry)
+    if name in SPECTRAL:
+        values = (
+            "singular values are equal, or one is 0" if name == "svd" else "eigenvalues are tied"
+        )
+        message = f"two {values}, and the derivative of {name}'s vectors divides by their gap."
+        return Cause("tied_eigenvalues", message, SPECTRAL_HINT)
+    if cause := _of_matrix(entry):
+        return cause
+    if name in ("sqrt", "pow", "cbrt") and met and met[0].grade == ZERO:
+        path = _zero_trail(met[0])
+        if name != "cbrt" and _is_norm(path, rooted=True):
+            message = f"a norm is 0{_underflowed(path)}, where its square root has infinite slope."
+            return Cause("norm_at_zero", message, _NORM_HINT)
+    if name == "div" and met and origin.op == "integer_pow":
+        message = f"the derivative of {_call(entry)} squares the divisor, and overflows"
+        hint = "Use jaxdiff.divide or jaxdiff.normalize, which never form the square."
+        return Cause("overflow", f"{message} {_range(origin)}.", hint)
+    if met and (vanishing(origin) is not None or origin.grade != INF):
+        slope = "an infinite slope" if origin.grade == INF else "no derivative"
+        hint = "Keep the operand away from this point, or give the whole expression its own rule "
+        hint += "with jaxdiff.custom_vjp." + (f" {_ANGLE_HINT}" if name == "acos" else "")
+        return Cause("singular_point", f"{_call(entry)} is finite but has {slope}.", hint)
+    hint = (
+        "The gradient explodes. Rescale the loss or the inputs, use a wider dtype, or shorten the "
+        "chain of steps that is differentiated; clipping afterwards comes too late."
+    )
+    return Cause("overflow", f"the gradient overflows {_range(origin)} at {name}.", hint)
+
+
+def vanishing(entry: Entry) -> Entry | None:
+    """The zero that an equation divides by, or takes the logarithm of."""
+    name, met = entry.op, sources.operands(entry)
+    if name not in ("div", "rem", "rsqrt", "integer_pow", "pow", "log", "log2") or not met:
+        return None
+    zero = met[1 if name in ("div", "rem") else 0]
+    return zero if zero.grade == ZERO else None
+
+
+def is_empty_row(entry: Entry) -> bool:
+    """Whether this is -inf minus -inf, as in a softmax that subtracts the maximum of nothing."""
+    return entry.op == "sub" and all(x.value == -np.inf for x in sources.operands(entry))
+
+
+def show(entry: Entry) -> str:
+    return number(entry.value.item()).replace("nan", "NaN")
+
+
+def squared_operand(eqn: core.JaxprEqn) -> bool:
+    """Whether an equation multiplies its operand by itself."""
+    name = eqn.primitive.name
+    if name in ("mul", "dot_general"):
+        return eqn.invars[0] is eqn.invars[1]
+    if name == "pow":
+        return isinstance(eqn.invars[1], core.Literal) and np.all(eqn.invars[1].val == 2)
+    return name == "square" or (name == "integer_pow" and eqn.params["y"] == 2)
+
+
+def _of_zero(entry: Entry, zero: Entry) -> Cause:
+    path = _zero_trail(zero)
+    steps = [step.op for step in path if step.eqn is not None]
+    last, is_log = path[-1], entry.op.startswith("log")
+    event = f"{_call(entry)} is {show(entry)}"
+    if last.op in ("exp", "exp2", "logistic"):
+        operand = sources.operands(last)[0]
+        if operand.grade == INF:
+            return EMPTY_ROW
+        where = names.other_line(
+            last.equation, last.frame.scope, names.place(entry.eqn, entry.frame.scope)
+        )
+        return Cause(
+            "underflow",
+            f"{event}, because {_call(last)} underflows to 0{where}.",
+            "Stay in logarithms: jax.nn.log_softmax, log_sigmoid or logsumexp.",
+        )
+    if _is_norm(path, rooted=False):
+        return Cause(
+            "norm_at_zero", f"{event}, because a norm is 0{_underflowed(path)}.", _NORM_HINT
+        )
+    if _is_count(path, steps):
+        hint = "Use jaxdiff.masked.mean, var or segment_mean, which define an empty selection."
+        return Cause("empty_mask", f"{event}, because a mask selects nothing.", hint)
+    if not is_log:
+        hint = "Use jaxdiff.divide(x, y, fill=...) if a zero divisor is expected here."
+        return Cause("division_by_zero", f"division by zero: {event}.", hint)
+    hint = "Keep the operand positive. For p·log(p) use jax.scipy.special.xlogy; to skip such "
+    return Cause("domain_error", f"domain error: {event}.", hint + "entries, jaxdiff.masked.apply.")
+
+
+def _is_count(path: list[Entry], steps: list[str]) -> bool:
+    """Whether a zero is the sum of a mask: of Booleans, or of data that is all ones and zeros."""
+    last = path[-1]
+    sums = {"reduce_sum", "scatter-add", "dot_general"}
+    if last.eqn is None:
+        if not sums & set(steps) or not set(steps) <= {
+            *sums,
+            *sources.MOVES,
+            "convert_element_type",
+        }:
+            return False
+        values = np.asarray(last.frame[last.atom])
+        return bool(np.all((values == 0) | (values == 1)))
+    if jnp.issubdtype(last.atom.aval.dtype, jnp.inexact):
+        return False
+    # Integers are not followed as zeros, so look for the sum among their equations.
+    for _ in range(8):
+        if last.eqn is None:
+            break
+        steps = [*steps, last.eqn.primitive.name]
+        if not (parts := sources.sources(last)):
+            break
+        if (earlier := sources.first(last, parts[0], ZERO)) is None:
+            break
+        last = next(trail(earlier, zero_source))
+    return bool(sums & set(steps))
+
+
+def _zero_trail(zero: Entry) -> list[Entry]:
+    """Where a zero came from. Of a sum of zeros, any term that is a norm explains it."""
+    path = list(trail(zero, zero_source))
+    if any(step.op in ("add", "max") for step in path) and not _is_norm(path, rooted=True):
+        other = list(trail(zero, functools.partial(zero_source, choose=min)))
+        return other if _is_norm(other, rooted=True) else path
+    return path
+
+
+def _is_norm(path: list[Entry], *, rooted: bool) -> bool:
+    """Whether a zero is a sum of magnitudes, or of squares. Under a root one square will do."""
+    summed = False
+    for step in path:
+        summed |= step.op in ("add", "dot_general", "reduce_max", "reduce_sum", "sqrt")
+        if step.op == "abs" and summed:
+            return True
+        if step.eqn is None or not (summed or rooted):
+            continue
+        factors = [Entry(step.frame, x, ()).op for x in step.eqn.invars]
+        if squared_operand(step.eqn) or (step.op in ("mul", "dot_general") and "conj" in factors):
+            return True
+    return False
+
+
+def _underflowed(path: list[Entry]) -> str:
+    last = path[-1]
+    return " (its squares underflow)" if last.eqn is not None and squared_operand(last.eqn) else ""
+
+
+def _of_matrix(entry: Entry) -> Cause | None:
+    eqn = entry.equation
+    name = eqn.primitive.name
+    if name == "cholesky":
+        hint = "Add a small multiple of the identity, or build the matrix as A Aᴴ plus a diagonal."
+        return Cause("singular_matrix", "the matrix of cholesky is not positive definite.", hint)
+    if name == "qr":
+        message = "the matrix of qr is rank-deficient, and its derivative inverts R."
+        return Cause("singular_matrix", message, "Use jaxdiff.linalg.qr.")
+    if name in sources.MATRIX_OPS or names.called(eqn, entry.frame.scope) in _SOLVERS:
+        hint = "Regularise the matrix, or use jnp.linalg.lstsq or pinv."
+        return Cause("singular_matrix", "the matrix is singular, or too close to it.", hint)
+    return None
+
+
+def _overflow_hint(entry: Entry) -> str:
+    eqn = entry.equation
+    if eqn.primitive.name in ("exp", "exp2", "expm1", "cosh", "sinh"):
+        return (
+            "Stay in logarithms (jax.nn.logsumexp, softmax, softplus or sigmoid), or subtract the "
+            "maximum first."
+        )
+    if squared_operand(eqn):
+        return "For a norm, use jaxdiff.norm or normalize, which scale first. Or use a wider dtype."
+    return "Rescale the operands, or use a wider dtype. In a loop, look for an unstable step."
+
+
+def _call(entry: Entry) -> str:
+    """An entrywise operation with its operands, such as `log(0)`."""
+    eqn, shown = entry.equation, [show(x) for x in sources.operands(entry)]
+    name = eqn.primitive.name
+    symbols = {"add": "+", "add_any": "+", "sub": "-", "mul": "*", "div": "/", "rem": "%"}
+    if name == "integer_pow":
+        return f"pow({shown[0]}, {eqn.params['y']})"
+    if name == "convert_element_type":
+        return f"the cast of {shown[0]}"
+    return f" {symbols[name]} ".join(shown) if name in symbols else f"{name}({', '.join(shown)})"
+
+
+def _range(entry: Entry) -> str:
+    dtype = entry.atom.aval.dtype
+    return f"{dtype} (largest value {float(jnp.finfo(dtype).max):.3g})"

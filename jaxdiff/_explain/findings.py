@@ -1,0 +1,61 @@
+"""The kinds of gradient fault, and the error that reports them."""
+
+from typing import Any, NamedTuple
+
+from jaxdiff._jaxpr.report import Finding, Report, ReportError, Severity
+
+KINDS: dict[str, Severity] = {
+    "discarded_branch": "error",
+    "norm_at_zero": "error",
+    "singular_point": "error",
+    "division_by_zero": "error",
+    "empty_mask": "error",
+    "overflow": "error",
+    "underflow": "error",
+    "domain_error": "error",
+    "tied_eigenvalues": "error",
+    "singular_matrix": "error",
+    "out_of_range": "error",
+    "nonfinite_input": "error",
+    "custom_rule": "error",
+    "not_converged": "error",
+    "nonfinite_result": "error",
+    "clamped_index": "warning",
+    "norm_overflow": "warning",
+    "near_tie": "warning",
+    "split_cluster": "warning",
+    "point_patch": "warning",
+}
+
+
+class GradientError(ReportError):
+    """A value or a gradient is not finite.
+
+    Attributes:
+        report: The `Report` with every finding.
+
+    Example:
+        >>> try:
+        ...     jd.explain(jnp.linalg.norm)(jnp.zeros(3)).throw()
+        ... except jd.GradientError as error:
+        ...     print(error.report.findings[0].kind)
+        norm_at_zero
+    """
+
+
+class GradientReport(Report):
+    """A report that throws `GradientError`."""
+
+    def _error(self) -> GradientError:
+        return GradientError(self)
+
+
+class Cause(NamedTuple):
+    """A fault in words."""
+
+    kind: str
+    message: str
+    hint: str
+
+    def finding(self, **fields: Any) -> Finding:
+        return Finding(self.kind, KINDS[self.kind], self.message, self.hint, **fields)

@@ -1,0 +1,93 @@
+"""Which library function an equation belongs to, and which of the user's lines called it."""
+
+import functools
+import itertools
+import os
+import re
+from typing import Any
+
+from jax.extend import core
+
+from jaxdiff._jaxpr.report import at, line_name
+from jaxdiff._jaxpr.rules import _may_be_users
+from jaxdiff._jaxpr.source import library_calls, locate, user_lines
+from jaxdiff._jaxpr.walk import Scope
+
+_PACKAGE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
+
+# These only carry the user's code, as `jax.jit` does.
+_CARRIERS = ("_explain", "_jaxpr", "_placement", "_rule", "_safe")
+
+_MODULES = {
+    r"jax/_src/numpy/linalg": "jnp.linalg",
+    r"jax/_src/numpy/(?!ufunc_api|vectorize|util)": "jnp",
+    r"jax/_src/nn/": "jax.nn",
+    r"jax/_src/scipy/": "jax.scipy",
+    r"jax/_src/random": "jax.random",
+    r"/optax/": "optax",
+}
+_OPERATORS = ("add", "divide", "matmul", "multiply", "power", "subtract", "true_divide")
+_WRAPPERS = ("op", "deferring_binary_op", "wrapped", "wrapper", "meth", "rewriting_take")
+
+
+def functions(eqn: core.JaxprEqn, scope: Scope | None) -> set[str]:
+    """The bare names of the library functions that the equation lies in."""
+    return {code.co_name for code in library_calls(eqn, scope)}
+
+
+def is_own(eqn: core.JaxprEqn, scope: Scope | None) -> bool:
+    """Whether the equation is part of one of jaxdiff's ops."""
+    return any(_own_module(code.co_filename) for code in library_calls(eqn, scope))
+
+
+def has_users_rule(eqn: core.JaxprEqn, scope: Scope | None) -> bool:
+    """Whether an equation carries a derivative rule that is not JAX's, optax's or jaxdiff's."""
+    return _may_be_users(eqn) and not is_own(eqn, scope)
+
+
+def called(eqn: core.JaxprEqn, scope: Scope | None) -> str | None:
+    """The library function that the user called to make an equation, such as `jnp.std`."""
+    for code in reversed(list(library_calls(eqn, scope))):
+        name = code.co_name
+        if name.isidentifier() and not name.startswith("_") and name not in _WRAPPERS:
+            module = _own_module(code.co_filename) or _other_module(code.co_filename)
+            if module:
+                return f"{module}.{name}"
+    return None
+
+
+def is_alias(function: str, primitive: str) -> bool:
+    """Whether a function's name says no more than that of its primitive."""
+    name = function.rpartition(".")[2]
+    return name in _OPERATORS or name.replace("arc", "a") == primitive
+
+
+def place(eqn: core.JaxprEqn | None, scope: Scope | None) -> dict[str, Any]:
+    """The fields of a `Finding` that give an equation's line and the calls that led there."""
+    line = locate(eqn, scope)
+    outer = itertools.dropwhile(lambda other: other != line, user_lines(eqn, scope))
+    distinct = [call for call, _ in itertools.groupby(outer, lambda call: call[:2])]
+    names = {call[:2]: call for call in user_lines(eqn, scope)}
+    return {**at(line), "calls": tuple(names[call] for call in distinct[1:])}
+
+
+def other_line(eqn: core.JaxprEqn, scope: Scope, blamed: dict[str, Any]) -> str:
+    """` at model.py:12`, or nothing if that is the blamed line itself."""
+    line = locate(eqn, scope)
+    if line is None or line[:2] == (blamed.get("file"), blamed.get("line")):
+        return ""
+    return f" at {line_name(os.path.basename(line.file), line.line)}"
+
+
+@functools.lru_cache(maxsize=4096)
+def _own_module(file: str) -> str | None:
+    if not file.startswith(_PACKAGE):
+        return None
+    part = file.removeprefix(_PACKAGE).split(os.sep)[0].removesuffix(".py")
+    return None if part in _CARRIERS else "jaxdiff" if part[0] == "_" else f"jaxdiff.{part}"
+
+
+@functools.lru_cache(maxsize=4096)
+def _other_module(file: str) -> str | None:
+    path = file.replace(os.sep, "/")
+    return next((name for pattern, name in _MODULES.items() if re.search(pattern, path)), None)

@@ -1,0 +1,129 @@
+"""Makes a jaxpr fit to run many times, and marks its equations so that derivatives name them."""
+
+import functools
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core, linear_util
+
+from jaxdiff import _compat
+from jaxdiff._explain.names import has_users_rule
+from jaxdiff._jaxpr.evaluate import evaluate
+from jaxdiff._jaxpr.walk import Scope
+from jaxdiff._rule.traced import Rule
+
+_PRINTS = ("debug_print", "debug_callback")
+_PRINT_EFFECTS = ("DebugEffect", "OrderedDebugEffect")
+_MARK = re.compile(r"explain#(\d+)")
+
+
+class Rewriter:
+    """Drops debug prints and donations, and lets an `io_callback` see the same operands once.
+
+    Attributes:
+        marked: The equations that have a mark, by its number.
+    """
+
+    def __init__(self) -> None:
+        self.marked: list[core.JaxprEqn] = []
+        self._done: dict[tuple[int, bool], tuple[Any, Any]] = {}
+
+    def __call__(self, jaxpr: Any, *, mark: bool = False) -> Any:
+        """Marks go in the name stack, which JAX hands on to all that it derives from an equation."""
+        key = id(jaxpr), mark
+        if key not in self._done:
+            inner = Scope.of(jaxpr).jaxpr
+            eqns = [self._equation(e, mark) for e in inner.eqns if e.primitive.name not in _PRINTS]
+            # The original is kept so that its id stays taken.
+            self._done[key] = jaxpr, _compat.with_equations(jaxpr, eqns, _quiet(inner.effects))
+        return self._done[key][1]
+
+    def originals(self, eqn: core.JaxprEqn) -> list[core.JaxprEqn]:
+        """The marked equations that `eqn` was derived from, outermost first."""
+        return [self.marked[int(n)] for n in _MARK.findall(str(eqn.source_info.name_stack))]
+
+    def _equation(self, eqn: core.JaxprEqn, mark: bool) -> core.JaxprEqn:
+        params = {name: self._parameter(value, mark) for name, value in eqn.params.items()}
+        name = eqn.primitive.name
+        if "donated_invars" in params:
+            params["donated_invars"] = (False,) * len(params["donated_invars"])
+        elif name == "device_put":
+            params["copy_semantics"] = tuple(
+                type(c).ALWAYS_COPY if c.name == "DONATE_INPUT" else c
+                for c in params["copy_semantics"]
+            )
+        elif name == "io_callback" and not isinstance(params["callback"], _Once):
+            params["callback"] = _Once(params["callback"])
+        elif name == "jaxdiff_call" and (eqn.effects or (mark and has_users_rule(eqn, None))):
+            params["rule"] = self._rule(params["rule"], params["jaxpr"])
+        elif name in ("custom_jvp_call", "custom_vjp_call") and mark and has_users_rule(eqn, None):
+            rules = {k: v for k, v in params.items() if isinstance(v, linear_util.WrappedFun)}
+            params |= {k: _with_own_lines(rule) for k, rule in rules.items()}
+        source = eqn.source_info
+        if mark:
+            source = source.replace(
+                name_stack=source.name_stack.extend(f"explain#{len(self.marked)}")
+            )
+        eqn = eqn.replace(params=params, effects=_quiet(eqn.effects), source_info=source)
+        if mark:
+            self.marked.append(eqn)
+        return eqn
+
+    def _parameter(self, value: Any, mark: bool) -> Any:
+        if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
+            return self(value, mark=mark)
+        if isinstance(value, tuple):
+            items = [self._parameter(item, mark) for item in value]
+            if any(new is not old for new, old in zip(items, value, strict=True)):
+                return getattr(value, "_make", tuple)(items)
+        return value
+
+    def _rule(self, rule: Rule, primal: Any) -> Rule:
+        """A rule of `jaxdiff.custom_vjp` traces its own code, so that must be rewritten too."""
+
+        def with_vjp(*args: Any) -> Sequence[jax.Array]:
+            traced = jax.make_jaxpr(lambda *args: rule._with_vjp(*args))(*args)
+            return evaluate(Scope.of(self(traced, mark=True)), args)
+
+        return Rule(rule.name, core.jaxpr_as_fun(primal), with_vjp, primal.in_avals)
+
+
+def is_backward(eqn: core.JaxprEqn) -> bool:
+    """Whether an equation belongs to a backward pass that was taken in its own scope."""
+    return any(
+        type(part).__name__ == "Transform" and part.name == "transpose"
+        for part in eqn.source_info.name_stack.stack
+    )
+
+
+def _quiet(effects: Any) -> Any:
+    return type(effects)(e for e in effects if type(e).__name__ not in _PRINT_EFFECTS)
+
+
+@linear_util.transformation2
+def _with_own_lines(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """JAX would give every equation of a derivative rule the line of the call."""
+    restore = _compat.unpin_traceback()
+    try:
+        return fun(*args, **kwargs)
+    finally:
+        if restore is not None:
+            restore()
+
+
+class _Once:
+    """A host function that answers from memory when it gets the same operands again."""
+
+    def __init__(self, callback: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, callback, updated=())
+        self._callback = callback
+        self._answers: dict[tuple[bytes, ...], Any] = {}
+
+    def __call__(self, *args: Any) -> Any:
+        key = tuple(np.asarray(x).tobytes() for x in args)
+        if key not in self._answers:
+            self._answers[key] = self._callback(*args)
+        return self._answers[key]
