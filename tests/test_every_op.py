@@ -37,10 +37,21 @@ OPS = {
     "masked.segment_mean": lambda x, m, i: jd.masked.segment_mean(x, 0 * i, 2),
     "masked.segment_softmax": lambda x, m, i: jd.masked.segment_softmax(x, 0 * i, 2),
     "masked.apply": lambda x, m, i: jd.masked.apply(jnp.sin, m, x),
+    "linalg.eigh": lambda x, m, i: jd.linalg.eigh(x[:, :2]),
+    "linalg.svd": lambda x, m, i: jd.linalg.svd(x),
+    "linalg.qr": lambda x, m, i: jd.linalg.qr(x),
+    "linalg.truncated_eigh": lambda x, m, i: jd.linalg.truncated_eigh(x[:, :2], 1),
+    "linalg.truncated_svd": lambda x, m, i: jd.linalg.truncated_svd(x, 1),
+    "linalg.dominant_subspace": lambda x, m, i: jd.linalg.dominant_subspace(x[:, :2], 1),
+    "linalg.matrix_function": lambda x, m, i: jd.linalg.matrix_function(x[:, :2], jnp.exp),
+    "linalg.polar": lambda x, m, i: jd.linalg.polar(x),
+    "linalg.low_rank": lambda x, m, i: jd.linalg.low_rank(x, 1),
+    "linalg.align": lambda x, m, i: jd.linalg.align(x.T, jnp.cos(x.T)),
 }
 NOT_OPS = {
     *("custom_vjp", "jit", "check_placement", "to_device"),
     *("Finding", "PlacementError", "Report", "masked", "optimize", "testing"),
+    *("safe", "explain", "plan", "Plan", "GradientError", "linalg"),
 }
 
 
@@ -58,7 +69,9 @@ def in_double_precision(name):
 
 
 def test_no_public_op_is_left_out():
-    public = {*jd.__all__, *(f"masked.{name}" for name in jd.masked.__all__)}
+    public = set(jd.__all__)
+    for module in ("masked", "linalg"):
+        public |= {f"{module}.{name}" for name in getattr(jd, module).__all__}
     assert public - NOT_OPS == set(OPS)
 
 

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxdiff._rule import custom_vjp
+
 T = TypeVar("T")
 
 
@@ -33,6 +35,15 @@ def diagonal_matrix(values: jax.Array, like: jax.Array) -> jax.Array:
     return jnp.where(jnp.eye(len(values), dtype=bool), values[None].astype(like.dtype), 0)
 
 
+@custom_vjp
+def real_diagonal(m: jax.Array) -> jax.Array:
+    """Its rule is a select, which fuses. JAX's is a scatter into a new matrix."""
+    return jnp.diagonal(m).real
+
+
+real_diagonal.defvjp(lambda m: (real_diagonal(m), m[:0]), lambda m, g: (diagonal_matrix(g, m),))
+
+
 def conjugated(tree: T) -> T:
     """Conjugating its residuals turns the adjoint of a derivative into JAX's transpose."""
     return jax.tree.map(jnp.conj, tree)
@@ -46,7 +57,9 @@ def on_finite(decompose: Callable[[jax.Array], Any], a: jax.Array) -> Any:
     a = lax.stop_gradient(a)
     finite = jnp.isfinite(a).all()
     factors = decompose(jnp.where(finite, a, 0))
-    return tuple(jnp.where(finite, x, jnp.nan) for x in factors)
+    # XLA computes a quotient of two full arrays once. It would repeat a select, and with it the
+    # slow pass out of LAPACK's column order, in every kernel that reads a factor.
+    return tuple(x / jnp.where(finite & (x == x), 1, jnp.nan).astype(x.dtype) for x in factors)
 
 
 def solve_hermitian(operator: Callable[[T], T], solve: Callable[[T], T], b: T) -> T:

@@ -6,6 +6,7 @@ threshold on the gap decides. Both are computed, and the quadrature is taken whe
 cannot tell it from the truth. A kink or a jump between x and y thus gets the quotient.
 """
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -14,8 +15,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxdiff._entrywise import reciprocal_or_zero
 from jaxdiff.linalg._algebra import product, weighted
-from jaxdiff.linalg._ties import inverse_gaps, tie_tolerance
+from jaxdiff.linalg._ties import tie_tolerance
 
 Function = Callable[[jax.Array], jax.Array]
 
@@ -45,7 +47,8 @@ def first_differences(f: Function, w: jax.Array) -> Differences:
     return _differences(w, values[None] - values[:, None], error[None] + error[:, None], slopes)
 
 
-class SecondOrder(NamedTuple):
+@dataclasses.dataclass(frozen=True, eq=False)
+class SecondOrder:
     """What Σⱼ f[wᵢ, wⱼ, wₖ] Eᵢⱼ Eⱼₖ needs, in matrices where the plain sum would take n³ numbers.
 
     If wᵢ and wₖ are far apart, f[wᵢ, wⱼ, wₖ] = (f[wᵢ, wⱼ] − f[wⱼ, wₖ]) / (wᵢ − wₖ). If they are
@@ -63,7 +66,8 @@ class SecondOrder(NamedTuple):
         return jnp.where(self.inverse_gaps == 0, near / 2, far)
 
 
-def second_order(f: Function, w: jax.Array, first: Differences) -> SecondOrder:
+def second_order(f: Function, w: jax.Array) -> SecondOrder:
+    first = first_differences(f, w)
     slopes, gaps = first.table, w[:, None] - w[None]
     curvatures = _between(f, _derivative(_derivative(f)), w)
     second = _differences(
@@ -73,7 +77,7 @@ def second_order(f: Function, w: jax.Array, first: Differences) -> SecondOrder:
         [(1 - t) * sample for t, sample in zip(_NODES, curvatures, strict=True)],
     ).table
     near = _near(gaps, *lax.stop_gradient((slopes, second, first.error)))
-    return SecondOrder(slopes, second, jnp.where(near | (gaps == 0), 0, 1 / gaps))
+    return SecondOrder(slopes, second, jnp.where(near, 0, reciprocal_or_zero(gaps)))
 
 
 def _near(gaps: jax.Array, first: jax.Array, second: jax.Array, error: jax.Array) -> jax.Array:
@@ -106,7 +110,7 @@ def _differences(
     slight = (mismatch <= math.sqrt(info.eps) * size) | (jnp.abs(gaps) <= tie_tolerance(w, len(w)))
     agrees = mismatch <= error + float(info.tiny)
     close = (gaps == 0) | (jnp.isfinite(mean) & (agrees | (smooth & slight)))
-    inverse = inverse_gaps(gaps, jnp.zeros_like(w[0]))
+    inverse = reciprocal_or_zero(gaps)
     error = jnp.where(close, _rounding(w) * jnp.abs(mean), error * jnp.abs(inverse))
     return Differences(mean, weighted(rise, inverse), close, lax.stop_gradient(error))
 

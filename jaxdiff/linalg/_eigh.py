@@ -3,9 +3,9 @@
 from functools import partial
 
 import jax
-import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jaxdiff.linalg._algebra import real_diagonal
 from jaxdiff.linalg._arguments import as_rank, as_square, each_matrix
 from jaxdiff.linalg._basis import with_fixed_phases
 from jaxdiff.linalg._eigh_rule import invariant_pair
@@ -74,4 +74,4 @@ def _linalg_truncated_eigh(a: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
 
 def _eigenpairs(a: jax.Array, k: int | None) -> tuple[jax.Array, jax.Array]:
     m, v = invariant_pair(a, k)
-    return jnp.diagonal(m).real, with_fixed_phases(v)[0]
+    return real_diagonal(m), with_fixed_phases(v)[0]

@@ -30,7 +30,8 @@ from jaxdiff.linalg._ties import inverse_gaps, tie_tolerance
 
 def constant_eigh(a: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The ascending eigenvalues and the eigenvectors of an exactly Hermitian matrix."""
-    v, w = on_finite(functools.partial(lax.linalg.eigh, symmetrize_input=False), a)
+    # The adjoint is the same matrix, already in LAPACK's column order.
+    v, w = on_finite(lambda a: lax.linalg.eigh(adjoint(a), symmetrize_input=False), a)
     return w, v
 
 

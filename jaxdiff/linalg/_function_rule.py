@@ -9,7 +9,6 @@ is not. So no eigenvector is ever differentiated, and ties are no special case.
 """
 
 import functools
-from itertools import compress
 from typing import Any
 
 import jax
@@ -17,10 +16,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxdiff._rule import custom_vjp
-from jaxdiff._rule.traced import is_inexact, replaced
-from jaxdiff.linalg._algebra import adjoint, product, weighted
+from jaxdiff._rule.traced import is_inexact
+from jaxdiff.linalg._algebra import adjoint, diagonal_matrix, product, weighted
 from jaxdiff.linalg._differences import SecondOrder, first_differences, second_order
 from jaxdiff.linalg._scalar_function import ScalarFunction
+
+Moving = list[jax.Array | None]
 
 
 @functools.partial(custom_vjp, nondiff_argnums=(0,))
@@ -32,10 +33,8 @@ def on_spectrum(
 
 
 def _on_spectrum_fwd(fun: ScalarFunction, a: Any, params: list[Any], w: Any, v: Any) -> Any:
-    # Only these are differentiated: `fun` may use the others in ways that have no derivative.
-    moving = [p.value if p.perturbed and is_inexact(p.value) else None for p in params]
     args = a.value, [p.value for p in params], w.value, v.value
-    return on_spectrum(fun, *args), (*args, moving)
+    return on_spectrum(fun, *args), (*args, _moving(params))
 
 
 def _on_spectrum_bwd(fun: ScalarFunction, residuals: Any, g: jax.Array) -> Any:
@@ -43,10 +42,13 @@ def _on_spectrum_bwd(fun: ScalarFunction, residuals: Any, g: jax.Array) -> Any:
     e = _displacement(product(adjoint(v), a, v))
     g = product(v.T, g, v.conj())
 
-    f = functools.partial(fun, params)
-    first = first_differences(f, w)
-    by_e = _with_curvature(weighted(g, first.table), g, e, second_order(f, w, first))
-    return product(v.conj(), by_e, v.T), _by_params(fun, params, moving, w, e, g), None, None
+    def linear(moving: Moving) -> jax.Array:
+        merged = _merged(params, moving)
+        return diagonal_matrix(fun(merged, w), e) + weighted(e, _slopes(fun, merged, w))
+
+    quadratic = second_order(functools.partial(fun, params), w)
+    by_e = _with_curvature(weighted(g, _slopes(fun, params, w)), g, e, quadratic)
+    return product(v.conj(), by_e, v.T), jax.vjp(linear, moving)[1](g)[0], None, None
 
 
 on_spectrum.defvjp(_on_spectrum_fwd, _on_spectrum_bwd, symbolic_zeros=True)
@@ -67,28 +69,47 @@ def _with_curvature(
     return lax.custom_linear_solve(operator, (g, by_e), lambda _, b: b, lambda _, b: b)[1]
 
 
-def _by_params(
-    fun: ScalarFunction, params: list[Any], moving: Any, w: jax.Array, e: jax.Array, g: jax.Array
-) -> list[Any]:
-    chosen = [p is not None for p in moving]
-    moving = list(compress(moving, chosen))
-    if not moving:
-        return [None] * len(params)
+@functools.partial(custom_vjp, nondiff_argnums=(0,))
+def _slopes(fun: ScalarFunction, params: list[Any], w: jax.Array) -> jax.Array:
+    """f[wᵢ, wⱼ]. Its derivative in the parameters θ chooses anew where to use the quadrature.
 
-    def f(moving: list[jax.Array], x: jax.Array) -> jax.Array:
-        return fun(replaced(params, chosen, moving), x)
+    At θ = 0, θ sin(w) looks smooth across any gap, but its derivative in θ does not.
+    """
+    return first_differences(functools.partial(fun, params), w).table
 
-    # The choice of quadrature must suit ∂f/∂θ: at θ = 0, θ sin(w) looks smooth across any gap.
+
+def _slopes_fwd(fun: ScalarFunction, params: list[Any], w: Any) -> Any:
+    args = [p.value for p in params], w.value
+    return _slopes(fun, *args), (*args, _moving(params))
+
+
+def _slopes_bwd(fun: ScalarFunction, residuals: Any, g: jax.Array) -> Any:
+    params, w, moving = residuals
+
+    def f(moving: Moving, x: jax.Array) -> jax.Array:
+        return fun(_merged(params, moving), x)
+
     def sensitivity(x: jax.Array) -> jax.Array:
-        return jax.jvp(lambda p: f(p, x), (moving,), (list(map(_generic_direction, moving)),))[1]
+        return jax.jvp(lambda p: f(p, x), (moving,), (jax.tree.map(_generic_direction, moving),))[1]
 
     close = first_differences(sensitivity, w).close
 
-    def expansion(moving: list[jax.Array]) -> jax.Array:
-        table = first_differences(functools.partial(f, moving), w)._replace(close=close).table
-        return jnp.diag(f(moving, w).astype(e.dtype)) + weighted(e, table)
+    def table(moving: Moving) -> jax.Array:
+        return first_differences(functools.partial(f, moving), w)._replace(close=close).table
 
-    return replaced([None] * len(params), chosen, jax.vjp(expansion, moving)[1](g)[0])
+    return jax.vjp(table, moving)[1](g)[0], None
+
+
+_slopes.defvjp(_slopes_fwd, _slopes_bwd, symbolic_zeros=True)
+
+
+def _moving(params: list[Any]) -> Moving:
+    """Only these are differentiated: `fun` may use the others in ways that have no derivative."""
+    return [p.value if p.perturbed and is_inexact(p.value) else None for p in params]
+
+
+def _merged(params: list[Any], moving: Moving) -> list[Any]:
+    return [p if new is None else new for p, new in zip(params, moving, strict=True)]
 
 
 def _generic_direction(p: jax.Array) -> jax.Array:

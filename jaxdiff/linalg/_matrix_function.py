@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
 from jaxdiff._compat import is_staging
@@ -32,8 +33,8 @@ def matrix_function(a: ArrayLike, fun: Callable[[jax.Array], ArrayLike]) -> jax.
 
     Args:
         a: An array `(..., n, n)`. Only its Hermitian part counts.
-        fun: Maps one real number to a real or complex one. JAX must be able to differentiate it in
-            forward mode.
+        fun: Maps one real number to a real or complex one. JAX must be able to differentiate it
+            twice in forward mode.
 
     Raises:
         NotImplementedError: For a third derivative with respect to `a`.
@@ -50,6 +51,7 @@ def matrix_function(a: ArrayLike, fun: Callable[[jax.Array], ArrayLike]) -> jax.
     varied = vary_alike(a, *(p for p in params if isinstance(p, jax.Array)))[0]
     if varied is not a:
         fun_of_params, params = trace_scalar(fun, _eigenvalue_like(varied))
+    params = [_on_mesh_of(a, p) for p in params]
     if is_staging():
         return _core(fun_of_params)(varied, params)
     return _cores.get(fun_of_params.key(), (), lambda: _core(fun_of_params))(varied, params)
@@ -66,6 +68,14 @@ _cores = _Cores()
 
 def _eigenvalue_like(a: jax.Array) -> jax.Array:
     return lax.full_like(a, 0, jnp.finfo(working_dtype(a.dtype)).dtype, shape=())
+
+
+def _on_mesh_of(a: jax.Array, param: Any) -> Any:
+    """JAX cannot map a gradient over a sharded batch if its variable is on no mesh."""
+    mesh = jax.typeof(a).sharding.mesh
+    if mesh.explicit_axes and jax.typeof(param).sharding.mesh.empty:
+        return jax.sharding.reshard(param, NamedSharding(mesh, PartitionSpec()))
+    return param
 
 
 def _core(fun: ScalarFunction) -> Callable[..., jax.Array]:

@@ -1,6 +1,5 @@
 """The QR decomposition."""
 
-import functools
 from typing import Any
 
 import jax
@@ -45,11 +44,19 @@ def _linalg_qr(a: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def positive_qr(a: jax.Array) -> tuple[jax.Array, jax.Array]:
-    q, r = on_finite(functools.partial(lax.linalg.qr, full_matrices=False), a)
-    # Householder reflections leave a real diagonal.
-    signs = jnp.where(jnp.diagonal(r).real < 0, -1, 1)
-    q, r = weighted(q, signs), weighted(r, signs[:, None])
+    if not a.size:
+        return a[:, :0], a[:0]
+    q, r = on_finite(_householder, a)
     return _factors(q, *_perturbed(a, q, r))
+
+
+def _householder(a: jax.Array) -> tuple[jax.Array, jax.Array]:
+    # JAX 0.10 cannot lower its own assembly of these factors for a sharded batch.
+    packed, scales = jnp.linalg.qr(a, mode="raw")
+    k = len(scales)
+    q, r = lax.linalg.householder_product(packed[:k].T, scales), jnp.triu(packed.T[:k])
+    signs = jnp.where(jnp.diagonal(packed).real < 0, -1, 1)  # Reflections leave it real.
+    return weighted(q, signs), weighted(r, signs[:, None])
 
 
 def _factors(q: jax.Array, projected: jax.Array, motion: Motion) -> tuple[jax.Array, jax.Array]:
@@ -73,13 +80,14 @@ def _perturbed_bwd(residuals: Any, cotangents: Any) -> Any:
     by_projected, (inside, outside) = cotangents
     (m, k), n = q.shape, r.shape[1]
     square, eye = r[:, :k], jnp.eye(k, dtype=bool)
-    sizes = jnp.max(largest_part(square), axis=0, initial=0)
+    sizes = jnp.max(largest_part(square), axis=0)
     dependent = jnp.diagonal(square).real <= resolution(r.dtype, m) * sizes
     regular = jnp.where(dependent[:, None] | dependent[None], eye.astype(r.dtype), square)
 
     def divided(b: jax.Array) -> jax.Array:
         b = jnp.where(dependent[None], 0, b)
-        x = lax.linalg.triangular_solve(regular, b, transpose_a=True, conjugate_a=True)
+        # b R⁻ᴴ, transposed because LAPACK's column order then needs no copy.
+        x = adjoint(lax.linalg.triangular_solve(regular, adjoint(b), left_side=True))
         return x if n == k else jnp.pad(x, ((0, 0), (0, n - k)))
 
     skew = inside - adjoint(inside)

@@ -1,7 +1,8 @@
 """Traces the function of `matrix_function`, so that what it closes over becomes an argument."""
 
+import dataclasses
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +19,8 @@ _PROBE = 7919
 _REORDERING = {"sort", "rev", "cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"}
 
 
-class ScalarFunction(NamedTuple):
+@dataclasses.dataclass(frozen=True, eq=False)
+class ScalarFunction:
     """A function of one real number. The constants of its jaxpr are the `params` of a call."""
 
     jaxpr: Jaxpr

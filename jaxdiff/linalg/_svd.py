@@ -3,11 +3,10 @@
 from functools import partial
 
 import jax
-import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxdiff._inputs import inexact_dtype
-from jaxdiff.linalg._algebra import adjoint, product
+from jaxdiff.linalg._algebra import adjoint, product, real_diagonal
 from jaxdiff.linalg._arguments import as_matrix, as_rank, each_matrix
 from jaxdiff.linalg._basis import with_fixed_phases
 from jaxdiff.linalg._svd_rule import singular_triple
@@ -103,7 +102,7 @@ def _linalg_truncated_svd(a: jax.Array, k: int) -> Factors:
 def _factors(a: jax.Array, k: int) -> Factors:
     u, m, v = singular_triple(a, k)
     u, v = with_fixed_phases(u, v)
-    return u, jnp.diagonal(m).real, adjoint(v)
+    return u, real_diagonal(m), adjoint(v)
 
 
 @partial(jax.jit, static_argnums=1)

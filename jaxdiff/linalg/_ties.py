@@ -24,4 +24,5 @@ def tie_tolerance(spectrum: jax.Array, size: int) -> jax.Array:
 
 def inverse_gaps(gaps: jax.Array, tolerance: jax.Array) -> jax.Array:
     """1 / gaps, and 0 at ties. Nothing is broadened: every resolved gap keeps its true term."""
-    return jnp.where(jnp.abs(gaps) <= tolerance, 0, 1 / gaps)
+    tied = jnp.abs(gaps) <= tolerance
+    return jnp.where(tied, 0, 1 / jnp.where(tied, 1, gaps))

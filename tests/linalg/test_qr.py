@@ -1,0 +1,44 @@
+"""`qr` against Gram–Schmidt at 60 digits."""
+
+import numpy as np
+import pytest
+
+import jaxdiff as jd
+from tests.linalg import oracle
+from tests.linalg.oracle import assert_matches, curve, exact, h, normal
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [((4, 3), np.complex128), pytest.param((3, 5), np.float32, marks=pytest.mark.slow)],
+)
+def test_full_rank(shape, dtype):
+    def relative(q, r):
+        return q, r / r[0, 0]
+
+    rng = np.random.default_rng(0)
+    curves = [curve(rng, [scale] * 3, dtype, shape) for scale in (1, 1, 1e-9, 1e9)]
+    curves.append(curve(rng, [3, 2, 1], dtype, shape, rotate=False))
+    # A small column is not a dependent one.
+    curves.append([x * exact([1, 1e-20, *[1] * (shape[1] - 2)]) for x in curves[0]])
+    assert_matches(
+        lambda a: relative(*jd.linalg.qr(a)), lambda a: relative(*oracle.qr(a)), curves, dtype
+    )
+
+
+def test_dependent_columns_leave_the_rest_exact():
+    def found(a):
+        q, r = jd.linalg.qr(a)
+        return q[:, 0], r[0], q @ r, h(r) @ r
+
+    def expected(a):
+        q = oracle.qr(a[:, :1])[0]
+        return q[:, 0], (h(q) @ a)[0], a, h(a) @ a
+
+    rng = np.random.default_rng(1)
+    curves = [curve(rng, [2, 1, 0, 0], float, (5, 4), keep_rank=True) for _ in range(3)]
+    base = [exact(normal(rng, (5, 4), float)) for _ in range(3)]
+    for columns, used in ([0, 1, 2, 3], [1, 1, 0, 0]), ([0, 1, 2, 3], [1, 0, 1, 1]):
+        curves.append([x[:, columns] * exact(used) for x in base])
+    curves.append([x[:, [0, 0, 1, 2]] for x in base])
+    assert_matches(found, expected, curves, float)
