@@ -1,0 +1,151 @@
+"""The public `plan`: surveys the program, and lets JAX's own trace have the last word."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+from jax.interpreters import partial_eval
+
+from jaxdiff._inputs import static_integer
+from jaxdiff._jaxpr.report import at
+from jaxdiff._jaxpr.walk import Scope
+from jaxdiff._plan import blockers, modes, naming, residuals
+from jaxdiff._plan.activity import Activity
+from jaxdiff._plan.call import Call
+from jaxdiff._plan.modes import Mode
+from jaxdiff._plan.probe import unevaluable
+from jaxdiff._plan.requests import Node, in_order
+from jaxdiff._plan.result import Plan
+from jaxdiff._plan.steps import run
+from jaxdiff._plan.survey import Survey, Visit
+
+_MODES = {"grad": Mode.REVERSE, "jvp": Mode.FORWARD, "hessian": Mode.HESSIAN}
+
+# JAX's reverse mode takes time for each path through the calls. Past both of these limits on its
+# work, in equations and as a multiple of the program's size, it is not asked about the whole.
+_MOST_WORK = 20_000
+_MOST_REUSE = 10
+
+
+def plan(
+    fun: Callable[..., Any],
+    argnums: int | Sequence[int] = 0,
+    *,
+    mode: Literal["grad", "jvp", "hessian"] = "grad",
+    has_aux: bool = False,
+) -> Callable[..., Plan]:
+    """Shows how JAX will build a derivative, what would stop it, and how much it keeps.
+
+    Nothing is run or compiled, so any array argument can be a `jax.ShapeDtypeStruct`.
+
+    Args:
+        fun: The function. It must be traceable, as for `jax.jit`, and may return any pytree.
+        argnums: The positions of the arguments to differentiate. Their float and complex leaves
+            are differentiated, and the others are held fixed.
+        mode: `"grad"` for reverse mode (`jax.grad`, `jax.vjp`), `"jvp"` for forward mode
+            (`jax.jvp`), or `"hessian"` for forward over reverse (`jax.hessian`).
+        has_aux: Whether `fun` returns `(result, aux)`, of which only `result` is differentiated.
+
+    Returns:
+        A function that takes the arguments of `fun` and returns a `Plan`.
+
+    Example:
+        >>> @jax.jit
+        ... def layer(x):
+        ...     return jnp.sin(x)
+        >>> def loss(x):
+        ...     return jnp.sum(layer(layer(x)))
+        >>> plan = jd.plan(loss)(jax.ShapeDtypeStruct((1000,), jnp.float32))
+        >>> [(request.name, request.mode) for request in plan.requests]
+        [('layer', 'reverse'), ('loss', 'reverse')]
+        >>> plan.blockers, plan.residual_bytes
+        ([], 8000)
+    """
+    if not callable(fun):
+        raise TypeError(
+            f"plan: expected a function, got {type(fun).__name__}. Write plan(fun)(*args)."
+        )
+    if not isinstance(mode, str) or mode not in _MODES:
+        raise ValueError(f"plan: `mode` must be 'grad', 'jvp' or 'hessian', got {mode!r}.")
+    given = argnums if isinstance(argnums, Sequence) else [argnums]
+    positions = tuple(i for i in map(static_integer, given) if i is not None)
+    if not positions or len(positions) != len(given):
+        raise TypeError(
+            "plan: `argnums` must be a position or a tuple of positions, such as 0 or (0, 2), "
+            f"got {argnums!r}. The arguments go in a second call: plan(fun)(*args)."
+        )
+
+    def planned(*args: Any, **kwargs: Any) -> Plan:
+        return _plan(Call(fun, positions, has_aux, args, kwargs), mode)
+
+    return planned
+
+
+def _plan(call: Call, mode_name: str) -> Plan:
+    mode, activity = _MODES[mode_name], Activity()
+    name, location = call.function()
+    survey = Survey(activity, search=False)
+    visit = run(survey.visit(call.scope, call.active, None, mode))
+    whole = mode is Mode.FORWARD or visit.work <= max(_MOST_WORK, _MOST_REUSE * survey.size)
+    tally, error = _attempt(call, mode) if whole else (None, None)
+    if error is not None or not whole:
+        visit = run(Survey(activity, search=True).visit(call.scope, call.active, None, mode))
+    found = visit.blockers
+    if error is not None and tally is not None:
+        # Only the Hessian's second pass failed. Some versions of JAX drop a rule inside `scan`,
+        # which shows in the gradient's own code and nowhere else.
+        gradient = call.trace(modes.reverse)
+        second = run(Survey(activity, search=True).visit(gradient, call.active, None, Mode.FORWARD))
+        kinds = {blocker.kind for blocker in found}
+        found = found + [blockers.lost_rule(b) for b in second.blockers if b.kind not in kinds]
+    if error is not None and not found:
+        found = [blockers.refusal(f"`{name}`", error, location)]
+    if not whole and not found:
+        try:
+            tally = run(residuals.summed(visit))
+        except Exception as error:
+            found = [blockers.refusal(f"`{name}`", error, location)]
+    found = [dataclasses.replace(b, **at(location)) if b.file is None else b for b in found]
+
+    arguments = naming.signature(list(call.scope.jaxpr.invars), call.active)
+    root = Node(name, mode, "function", arguments, location, tuple(visit.needs))
+    if _only_calls(visit, root):
+        root = root.needs[0]
+    root.blocked = bool(found)
+    rows = () if tally is None else tally.rows(call.argument_names())
+    nbytes = None if tally is None else sum(row.nbytes for row in rows)
+    return Plan(mode_name, in_order(root), found, nbytes, rows)
+
+
+def _attempt(call: Call, mode: Mode) -> tuple[residuals.Tally | None, Exception | None]:
+    """Traces the real derivative. Returns its residuals, if it gets that far, and its error."""
+    tally = None
+    try:
+        if mode is Mode.FORWARD:
+            _check_runnable(call.trace(modes.forward))
+            return residuals.tally(call.scope, []), None
+        scope = call.trace(residuals.kept)
+        tally = residuals.tally(scope, scope.jaxpr.outvars)
+        if mode is Mode.HESSIAN:
+            call.trace(lambda fun, primals: modes.hessian(fun, primals, last=True))
+    except Exception as error:
+        return tally, error
+    return tally, None
+
+
+def _check_runnable(derivative: Scope) -> None:
+    """Raises if JAX would. It runs every outer equation, and prunes what it compiles."""
+    if next(unevaluable(derivative), None) is None:
+        return
+    jaxpr = derivative.jaxpr
+    eager = [y for eqn in jaxpr.eqns for y in eqn.outvars]
+    pruned, _ = partial_eval.dce_jaxpr(jaxpr.replace(outvars=eager), True)
+    for _, _, error in unevaluable(Scope(pruned)):
+        raise error or TypeError("Forward mode reaches a jax.custom_vjp function.")
+
+
+def _only_calls(visit: Visit, root: Node) -> bool:
+    """Whether the function is itself jitted, checkpointed or the like, and so has a request."""
+    if len(visit.scope.jaxpr.eqns) != 1 or len(root.needs) != 1:
+        return False
+    return root.needs[0].name == root.name

@@ -1,0 +1,149 @@
+"""A user's call, as a function of its arrays alone."""
+
+import re
+from collections.abc import Callable, Sequence
+from itertools import compress
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxdiff._jaxpr.source import Location, calling_line
+from jaxdiff._jaxpr.walk import Scope
+from jaxdiff._placement.arguments import Arguments
+from jaxdiff._plan.modes import Arrays, Function, is_inexact
+from jaxdiff._plan.naming import defined_at, unwrapped
+from jaxdiff._rule.traced import replaced
+
+_NEEDS_VALUE = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.NonConcreteBooleanIndexError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+)
+
+
+class Call:
+    """Traces `fun(*args, **kwargs)`, and any transformation of it, on types alone.
+
+    Attributes:
+        scope: The function's jaxpr, whose inputs are the traced leaves of the arguments.
+        active: Which of those inputs are differentiated.
+    """
+
+    def __init__(
+        self,
+        fun: Callable[..., Any],
+        argnums: Sequence[int],
+        has_aux: bool,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+    ) -> None:
+        self._fun, self._has_aux = fun, has_aux
+        self._arguments = Arguments(fun, ((), ()), args, kwargs)
+        self._leaves, self._tree = jax.tree.flatten((args, kwargs))
+        moving = _differentiated(argnums, args)
+        moving += [False] * (len(self._leaves) - len(moving))
+        abstract = [isinstance(x, jax.ShapeDtypeStruct) for x in self._leaves]
+        # Under `jax.grad`, Python may read the value of an array that is not differentiated.
+        for arrays in list(map(_is_array, self._leaves)), abstract:
+            self._traced = [a or b for a, b in zip(moving, arrays, strict=True)]
+            self.active = tuple(compress(moving, self._traced))
+            try:
+                self.scope = self.trace(lambda fun, primals: fun(*primals))
+                return
+            except _NEEDS_VALUE as error:
+                failure = error
+            except RecursionError:
+                raise ValueError(
+                    "plan: the calls are nested too deeply to trace within Python's recursion "
+                    "limit. Remove jax.jit from inner functions, turn the recursion into a "
+                    "lax.scan, or raise the limit with sys.setrecursionlimit."
+                ) from None
+        raise TypeError(
+            "plan: the function's Python code needs the value of an array, but a plan runs "
+            "nothing and knows only shapes, as under jax.jit. Use lax.cond or jnp.where for a "
+            "branch, and pass sizes and options as Python values. JAX's error above has the line."
+        ) from failure
+
+    def trace(self, transform: Callable[[Function, Arrays], Any]) -> Scope:
+        """Traces `transform(fun, primals)`, where `fun` returns the results that count."""
+
+        def transformed(*arrays: Any) -> Any:
+            def fun(*moving: Any) -> list[Any]:
+                inputs = replaced(arrays, self.active, moving)
+                leaves = replaced(self._leaves, self._traced, inputs)
+                args, kwargs = jax.tree.unflatten(self._tree, leaves)
+                return self._results(self._fun(*args, **kwargs))
+
+            return transform(fun, list(compress(arrays, self.active)))
+
+        return Scope.of(jax.make_jaxpr(transformed)(*compress(self._leaves, self._traced)))
+
+    def argument_names(self) -> list[str]:
+        """The name of the argument that each input of the jaxpr is a leaf of."""
+        paths = map(self._arguments.path, compress(range(len(self._leaves)), self._traced))
+        return [re.split(r"[.\[]", path, maxsplit=1)[0] for path in paths]
+
+    def function(self) -> tuple[str, Location | None]:
+        """The function's name, and its definition or else the line that asks for the plan."""
+        fun = unwrapped(self._fun)
+        return str(getattr(fun, "__name__", type(fun).__name__)), defined_at(fun) or calling_line()
+
+    def _results(self, output: Any) -> list[Any]:
+        if self._has_aux:
+            if not isinstance(output, tuple | list) or len(output) != 2:
+                got = "an array" if _is_array(output) else f"a {type(output).__name__}"
+                size = f" of length {len(output)}" if isinstance(output, tuple | list) else ""
+                raise TypeError(
+                    "plan: with has_aux=True the function must return a pair, (result, aux), but "
+                    f"it returned {got}{size}. Return a pair, or leave has_aux out."
+                )
+            output = output[0]
+        leaves = jax.tree.leaves(output)
+        for leaf in leaves:
+            if not _is_array(leaf) and not isinstance(leaf, int | float | complex):
+                raise TypeError(
+                    f"plan: the function's result holds a {type(leaf).__name__}, which is not an "
+                    "array. Return (result, aux) and set has_aux=True."
+                )
+        if not (results := list(filter(_is_float, leaves))):
+            raise TypeError(
+                "plan: the function returns no float or complex array, so there is nothing to "
+                "differentiate. Return the loss as a float."
+            )
+        return results
+
+
+def _differentiated(argnums: Sequence[int], args: Sequence[Any]) -> list[bool]:
+    """For each leaf of the positional arguments, whether it is differentiated."""
+    for i in argnums:
+        if not -len(args) <= i < len(args):
+            raise TypeError(
+                f"plan: `argnums` names argument {i}, but the call has {len(args)} positional "
+                f"argument{'s' * (len(args) != 1)}. Pass the differentiated ones by position."
+            )
+    chosen = {i % len(args) for i in argnums}
+    if len(chosen) < len(argnums):
+        raise ValueError(f"plan: `argnums` {argnums} repeats an argument. Name each once.")
+    moving: list[bool] = []
+    for i, arg in enumerate(args):
+        floats = [i in chosen and _is_float(leaf) for leaf in jax.tree.leaves(arg)]
+        if i in chosen and not any(floats):
+            got = getattr(arg, "dtype", type(arg).__name__)
+            raise TypeError(
+                f"plan: argument {i} ({got}) holds no float or complex array to differentiate. "
+                "Convert it to floats, or choose another with `argnums`."
+            )
+        moving += floats
+    return moving
+
+
+def _is_array(x: Any) -> bool:
+    if isinstance(x, np.ndarray | np.generic):
+        return x.dtype.kind not in "OSUMm"
+    return isinstance(x, jax.Array | jax.ShapeDtypeStruct)
+
+
+def _is_float(x: Any) -> bool:
+    return isinstance(x, float | complex) or (_is_array(x) and is_inexact(x))
