@@ -9,7 +9,7 @@ import jax
 from jaxdiff import _compat
 from jaxdiff._jaxpr.walk import Scope
 from jaxdiff._safe.activity import Reach
-from jaxdiff._safe.build import Builder, input_like
+from jaxdiff._safe.build import Builder
 from jaxdiff._safe.cuts import is_perturbed, reroute
 from jaxdiff._safe.frame import Frame
 from jaxdiff._safe.kinks import KinkBuilder
@@ -83,7 +83,7 @@ def _repaired(call: Callable[[], Any], has_aux: bool, builder: Builder) -> Any:
     # The arguments are closed over, so only those that are traced already become inputs.
     scope = Scope.of(jax.make_jaxpr(flat)())
     tracers = [(var, x) for var, x in scope.consts if isinstance(x, jax.core.Tracer)]
-    nodes = [builder.bind_constant(x, input_like(None, var.aval)) for var, x in tracers]
+    nodes = [builder.input(x, var.aval) for var, x in tracers]
     inputs = [x for _, x in tracers]
     program = builder.finish(nodes, builder.inline(scope, []))
 

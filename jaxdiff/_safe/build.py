@@ -1,5 +1,6 @@
 """From a jaxpr to a `Program`."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
@@ -10,20 +11,18 @@ from jax import lax
 from jax.extend import core
 
 from jaxdiff import _compat
-from jaxdiff._jaxpr.source import Author, author_of_file
 from jaxdiff._jaxpr.walk import Scope, subjaxprs
-from jaxdiff._safe.program import Node, Program, Step, is_host_mask, needed
+from jaxdiff._safe.program import Node, Program, Step, needed
+from jaxdiff._safe.traits import (
+    MOVES,
+    RULE_CALLS,
+    indicates_mask,
+    is_host_mask,
+    is_library_function,
+    is_tame,
+)
 
 MOST_STEPS = 1_000_000
-
-RULE_CALLS = {"custom_jvp_call", "custom_vjp_call", "jaxdiff_call", "custom_linear_solve"}
-# Their results hold entries of their inexact operands, rearranged.
-MOVES = {
-    *("broadcast_in_dim", "reshape", "squeeze", "transpose", "rev", "tile", "slice", "gather"),
-    *("dynamic_slice", "dynamic_update_slice", "scatter", "concatenate", "stack", "pad"),
-    *("split", "unstack", "select_n", "convert_element_type", "copy", "pvary", "name"),
-    *("reshard", "sharding_constraint"),
-}
 
 _INLINED = {"jit", "closed_call", "core_call", "eval_jaxpr"}
 _BODIES = {"scan", "cond", "while", "remat2"}
@@ -106,17 +105,18 @@ class Builder:
             )
         _note_effects(step)
         varies = step.name != "stop_gradient" and any(node.varies for node in step.operands)
-        indicates = _indicates(step)
+        indicates, tame = indicates_mask(step), not varies or is_tame(step)
         for aval in avals:
-            node = Node(aval, varies, step=step)
+            node = Node(aval, varies, step=step, is_tame=tame)
             node.varies = (varies and node.is_inexact) or not node.is_array
             node.indicates = indicates or (node.is_array and aval.dtype == bool)
             step.results.append(node)
         self._steps.append(step)
         return step.results
 
-    def bind_constant(self, value: Any, node: Node) -> Node:
-        """Lets `node` stand for a value that the function closes over."""
+    def input(self, value: Any, aval: Any) -> Node:
+        """An input that stands for a traced value which the function closes over."""
+        node = dataclasses.replace(input_like(None, aval), is_tame=True)
         return self._constants.setdefault(id(value), node)
 
     def constant(self, value: Any, aval: Any) -> Node:
@@ -155,9 +155,8 @@ class Builder:
                 results = self.apply(eqn, args) if rewrite else self.add(eqn, args)
             else:
                 # A library's `jit` has lost the user's line, which its call still has.
-                file = callee[0].jaxpr.debug_info.func_filename
-                is_users = file is not None and author_of_file(file) is Author.USER
-                yield self._walk(*callee, None if is_users else eqn.source_info, outputs, rewrite)
+                line = eqn.source_info if is_library_function(callee[0].jaxpr) else None
+                yield self._walk(*callee, line, outputs, rewrite)
                 results = self.called(eqn, args, self._placed(eqn, outputs.pop()))
             nodes.update(zip(eqn.outvars, results, strict=True))
         outputs.append(list(map(read, scope.jaxpr.outvars)))
@@ -224,8 +223,8 @@ def bodies(eqn: core.JaxprEqn, operands: Sequence[Node]) -> list[tuple[Scope, li
 def input_like(source: Node | None, aval: Any) -> Node:
     """An input that takes the values of `source`, or any values."""
     if source is not None:
-        return Node(aval, source.varies, source.indicates)
-    node = Node(aval, False)
+        return Node(aval, source.varies, source.indicates, source.is_tame)
+    node = Node(aval, False, is_tame=False)
     node.varies = node.is_inexact or not node.is_array
     node.indicates = node.is_array and aval.dtype == bool
     return node
@@ -244,22 +243,6 @@ def _key(eqn: core.JaxprEqn, operands: Sequence[Node]) -> Any:
     except TypeError:
         return None
     return key
-
-
-def _indicates(step: Step) -> bool:
-    operands = step.operands
-    if step.name == "mul":
-        return operands[0].indicates or operands[1].indicates
-    if step.name == "sub":
-        return operands[0].scalar == 1 and operands[1].indicates and not operands[1].varies
-    if step.name in ("div", "neg", "stop_gradient") or step.name in MOVES - {"select_n"}:
-        return operands[0].indicates
-    # `where(mask, 1.0, 0.0)` is a conversion too.
-    return (
-        step.name == "select_n"
-        and any(node.scalar == 0 for node in operands[1:])
-        and (not any(node.varies for node in operands))
-    )
 
 
 def _note_effects(step: Step) -> None:

@@ -12,12 +12,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from jaxdiff._jaxpr.source import Author, author_of_file
-from jaxdiff._jaxpr.walk import Scope
 from jaxdiff._safe.build import Builder
 from jaxdiff._safe.program import Node
 from jaxdiff._safe.roots import Roots
 from jaxdiff._safe.squares import Squares
+from jaxdiff._safe.traits import is_library_function
 
 
 class KinkBuilder(Builder):
@@ -51,10 +50,8 @@ class KinkBuilder(Builder):
 
     def called(self, eqn: core.JaxprEqn, operands: list[Node], results: list[Node]) -> list[Node]:
         # `hypot` rescales its arguments, which hides its squares and leaves it a slope of ½ at 0.
-        if eqn.params.get("name") != "hypot" or not results[0].varies:
-            return results
-        file = Scope.of(eqn.params["jaxpr"]).jaxpr.debug_info.func_filename
-        if file is None or author_of_file(file) is not Author.LIBRARY:
+        is_hypot = eqn.params.get("name") == "hypot" and is_library_function(eqn.params["jaxpr"])
+        if not is_hypot or not results[0].varies:
             return results
         if any(x.shape not in ((), results[0].shape) for x in operands):
             operands = [self.call(_aligned, x, results[0]) for x in operands]
@@ -69,7 +66,7 @@ class KinkBuilder(Builder):
             return sum(terms[1:], terms[0])
 
         def flattened(r: Any, *xs: Any) -> Any:
-            return _flattened(r, r, total(lambda x: x, *xs))
+            return _flattened(r, False, total(lambda x: x, *xs))
 
         root = self.call(flattened, length, *parts)
         self.roots.add(root, lambda: self.call(lambda *xs: total(_squared, *xs), *parts))
@@ -78,8 +75,8 @@ class KinkBuilder(Builder):
 
 def _flattened(root: Any, witness: Any, argument: Any) -> Any:
     flat = lax.mul(argument, lax.full_like(argument, 0, shape=()))
-    is_kink = lax.bitwise_and(*(lax.eq(x, lax.full_like(x, 0, shape=())) for x in (witness, root)))
-    return lax.select(is_kink, lax.abs(flat), root)
+    is_smooth = lax.bitwise_or(witness, lax.ne(root, lax.full_like(root, 0, shape=())))
+    return lax.select(is_smooth, root, lax.abs(flat))
 
 
 def _squared(x: Any) -> Any:

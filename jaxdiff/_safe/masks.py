@@ -97,7 +97,7 @@ class Mask:
             return other if self.factors is None else self
         common = self.shared_with(other)
         a, b = self.without(common), other.without(common)
-        if not a.factors or not b.factors or (len(a.factors) == 1 and ~a == b):
+        if not a.factors or not b.factors or a._complements(b) or b._complements(a):
             return common
 
         def either() -> Mask:
@@ -167,6 +167,11 @@ class Mask:
         axes = tuple(i for i, d in enumerate(dims) if d not in kept)
         array = self.along(dims)
         return array.any(axes) if isinstance(array, np.ndarray) else lax.reduce_or(array, axes)
+
+    def _complements(self, other: "Mask") -> bool:
+        factors = self.factors or ()
+        merged = self if len(factors) == 1 else max(factors).bits.derived.get((self, "merged"))
+        return merged is not None and ~merged == other
 
     def _merged(self) -> "Mask":
         return self._memo("merged", lambda: Mask.of(self.along(self.dims), self.dims))

@@ -23,6 +23,7 @@ class Node:
     aval: Any
     varies: bool  # Whether it can have a derivative.
     indicates: bool = False  # Whether it is a boolean mask, perhaps converted or scaled.
+    is_tame: bool = True  # Whether its slopes are finite wherever the inputs are.
     step: "Step | None" = None
     constant: Any = None
 
@@ -76,14 +77,6 @@ class Program:
     steps: list[Step]
     outputs: list[Node]
     memo: dict[Any, Any] = dataclasses.field(default_factory=dict)
-
-
-def is_host_mask(value: Any) -> bool:
-    """NumPy converts a mask before JAX sees it, so a constant of zeros and ones counts as one."""
-    if not isinstance(value, np.ndarray) or value.size < 2 or value.dtype.kind not in "iuf":
-        return False
-    value = np.asarray(value)
-    return value.flat[0] in (0, 1) and bool(((value == 0) | (value == 1)).all())
 
 
 def needed(steps: Sequence[Step], outputs: Iterable[Node]) -> list[Step]:

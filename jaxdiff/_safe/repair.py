@@ -26,7 +26,7 @@ def repaired(frame: "Frame", masks: Sequence[Mask]) -> list[Any]:
         for step in steps:
             evaluation.apply(step, liveness)
     # A loop gives every carry a cotangent, if only of zeros.
-    return [evaluation.read(node, NONE if mask == NONE else ALL) for node, mask in outputs]
+    return [evaluation.read(x, m if m == NONE else evaluation.settled(x, ALL)) for x, m in outputs]
 
 
 class _Evaluation:
@@ -36,10 +36,12 @@ class _Evaluation:
         self._cut: dict[tuple[Node, Mask], Any] = {}
         self._unsettled: set[Node] = set()  # Their constant entries may have NaN tangents.
 
-    def read(self, node: Node, mask: Mask, settle: bool = True) -> Any:
+    def settled(self, node: Node, mask: Mask) -> Mask:
+        is_needed = node in self._unsettled and mask != NONE
+        return mask & self._frame.active(node) if is_needed else mask
+
+    def read(self, node: Node, mask: Mask) -> Any:
         value = self._values.get(node, node.constant)
-        if settle and node in self._unsettled and mask != NONE:
-            mask &= self._frame.active(node)
         if mask == ALL or not node.varies:
             return value
         if (node, mask) not in self._cut:
@@ -53,27 +55,37 @@ class _Evaluation:
             self._values.update((node, frame.values[node]) for node in step.results)
             return
 
-        varying = {node for node in step.operands if node.varies}
-        # Along a chain of functions of one value, a single cut at the end serves them all.
-        chained = rule.chains(step) and len(varying) == 1
         masks = [liveness.cuts.get((step, i), ALL) for i in range(len(step.operands))]
-        operands = [
-            self.read(node, NONE if flow is None else mask, settle=not chained)
-            for node, mask in zip(step.operands, masks, strict=True)
-        ]
+        masks = [NONE] * len(masks) if flow is None else self._around_constants(step, masks)
+        operands = list(map(self.read, step.operands, masks))
         if flow is not None and flow.run is not None:
             results = flow.run(operands)
         else:
             results = rule.plain(frame, step, operands)
         self._values.update(zip(step.results, results, strict=True))
-
         if step.runs_once:
             for node, value in zip(step.results, results, strict=True):
                 frame.values.give(node, value)
-        elif flow is not None and varying:
-            has_constants = any(frame.reach[node] is Reach.PARTIAL for node in varying)
-            if (has_constants and rule.steep) or (chained and varying <= self._unsettled):
-                self._unsettled.update(x for x in step.results if frame.reach[x] is Reach.PARTIAL)
+
+    def _around_constants(self, step: Step, masks: Sequence[Mask]) -> list[Mask]:
+        """Narrows the cuts of a step's operands, so that no steep step meets a constant entry.
+
+        A chain of functions of one value needs only a cut where it starts and one where it ends.
+        """
+        frame, rule = self._frame, rule_for(step)
+        varying = {node for node in step.operands if node.varies}
+        partial = [node for node in step.results if frame.reach[node] is Reach.PARTIAL]
+        if rule.chains(step) and len(varying) == 1 and varying <= self._unsettled:
+            self._unsettled.update(partial)
+            return list(masks)
+        guarded = set()
+        if partial and rule.is_steep(step):
+            guarded = {node for node in varying if frame.reach[node] is Reach.PARTIAL}
+            self._unsettled.update(partial if guarded else ())
+        return [
+            mask & frame.active(node) if node in guarded else self.settled(node, mask)
+            for node, mask in zip(step.operands, masks, strict=True)
+        ]
 
 
 def _stages(program: Program) -> Iterator[tuple[list[Step], list[Node]]]:

@@ -9,9 +9,10 @@ from jax.extend import core
 
 from jaxdiff import _compat
 from jaxdiff._jaxpr.evaluate import bind
-from jaxdiff._safe.build import MOVES, bodies, input_like
+from jaxdiff._safe.build import bodies, input_like
 from jaxdiff._safe.program import Node, Step, on_demand
 from jaxdiff._safe.squares import base_of, is_square
+from jaxdiff._safe.traits import MOVES
 from jaxdiff._sharding import broadcast_like
 
 if TYPE_CHECKING:
@@ -71,7 +72,7 @@ class Roots:
         return self._builder.call(lambda s: broadcast_like(s, node.aval, range(s.ndim)), square)
 
     def through_bodies(self, eqn: core.JaxprEqn, operands: list[Node]) -> list[Node]:
-        """Adds a checkpoint, branch or `scan`, with the square of each root that enters or leaves."""
+        """Adds a step with bodies, and the square of each root that enters or leaves them."""
         consts, carries = _compat.scan_layout(eqn) if eqn.primitive.name == "scan" else (0, 0)
         entering = [i for i, x in enumerate(operands) if x in self and i >= consts + carries]
         squares = [self.square(operands[i]) for i in entering]
@@ -117,9 +118,10 @@ class Roots:
         (source,) = self._sources(node)
         root = self._roots[source]
         scale = root.scale or builder.call(lambda x: lax.full_like(x, 1, shape=()), source)
-        fun = {"mul": lax.mul, "div": lax.div, "neg": lax.neg}[step.name]
         others = [x for x in step.operands if x is not source]
-        self._roots[node] = root._replace(scale=builder.call(fun, scale, *others))
+        self._roots[node] = root._replace(
+            scale=builder.call(getattr(lax, step.name), scale, *others)
+        )
 
     def _scaled(self, node: Node, *scales: Node | None) -> Node:
         for scale in filter(None, scales):

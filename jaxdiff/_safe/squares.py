@@ -1,12 +1,15 @@
 """Recognises sums of squares, and where every term of one is zero."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 from jax import lax
 
-from jaxdiff._safe.build import MOVES, Builder
+from jaxdiff._jaxpr.evaluate import bind
+from jaxdiff._safe.build import Builder
 from jaxdiff._safe.program import Node, Step, on_demand
+from jaxdiff._safe.traits import MOVES
 
 # Of non-negative operands, these are zero just where the operands that they take all are.
 _TOTALS = {
@@ -35,7 +38,7 @@ class Squares:
             self._steps[alias] = step
 
     def witness(self, node: Node) -> Node:
-        """An array of the same type that is zero just where all the terms are, before rounding."""
+        """Where some term of the sum is not zero, before any of them can underflow."""
         return on_demand(node, self._witnesses, self._terms, self._find_witness)
 
     def _extends(self, step: Step) -> bool:
@@ -56,24 +59,24 @@ class Squares:
         step, builder = self._steps[node], self._builder
         base = base_of(step)
         if base is not None and step.name not in _PRODUCTS:
-            witness = builder.call(_nonzero, base)
+            self._witnesses[node] = builder.call(_nonzero, base)
         else:
-            operands = [self._operand(step, i, base) for i in range(len(step.operands))]
-            witness = builder.add(step.eqn, operands)[0]
-        self._witnesses[node] = witness
+            operands = [self._operand(step, x, base) for x in step.operands]
+            self._witnesses[node] = builder.call(functools.partial(_any_term, step), *operands)
 
-    def _operand(self, step: Step, i: int, base: Node | None) -> Node:
-        node = step.operands[i]
+    def _operand(self, step: Step, node: Node, base: Node | None) -> Node:
         if not node.is_inexact:
             return node
         if base is None and node in self:
             return self._witnesses[node]
-        if base is not None and step.name == "mul" and (weight := _weight(node, base)) is not None:
-            # In (w x) x, a constant weight of zero drops its term.
-            return self._builder.call(_ones if weight.varies else _nonzero, weight)
-        # A weight or a term that is zero and has a derivative makes a true singularity.
-        is_fixed = base is not None or not (node.varies or step.name == "div")
-        return self._builder.call(_nonzero if is_fixed else _ones, node)
+        if base is not None:
+            weight = _weight(node, base) if step.name == "mul" else None
+            if weight is None:
+                return self._builder.call(_nonzero, node)
+            node = weight
+        # A constant weight of zero drops its term. One with a derivative makes a true singularity.
+        is_fixed = not node.varies and step.name != "div"
+        return self._builder.call(_nonzero if is_fixed else _always, node)
 
 
 def base_of(step: Step) -> Node | None:
@@ -112,10 +115,24 @@ def _unconjugated(node: Node) -> Node:
     return node.step.operands[0] if node.step is not None and node.step.name == "conj" else node
 
 
+def _any_term(step: Step, *operands: Any) -> Any:
+    """The witness of a step, from those of its operands. Unlike floats, booleans fuse."""
+    if step.name in ("reduce_sum", "reduce_max") and step.params.get("out_sharding") is None:
+        return lax.reduce_or(operands[0], step.params["axes"])
+    if step.name in ("add", "add_any", "max"):
+        return lax.bitwise_or(*operands)
+    if step.name in ("mul", "div", "min"):
+        return lax.bitwise_and(*operands)
+    if step.name in ("real", "convert_element_type"):
+        return operands[0]
+    pairs = zip(step.operands, operands, strict=True)
+    counts = [lax.convert_element_type(x, node.aval.dtype) for node, x in pairs]
+    return _nonzero(bind(step.eqn, counts)[0])
+
+
 def _nonzero(x: Any) -> Any:
-    is_nonzero = lax.ne(x, lax.full_like(x, 0, shape=()))
-    return lax.select(is_nonzero, lax.full_like(x, 1), lax.full_like(x, 0))
+    return lax.ne(x, lax.full_like(x, 0, shape=()))
 
 
-def _ones(x: Any) -> Any:
-    return lax.full_like(x, 1)
+def _always(x: Any) -> Any:
+    return lax.full_like(x, True, bool)

@@ -11,9 +11,10 @@ from jax import lax
 from jaxdiff import _compat
 from jaxdiff._jaxpr.evaluate import bind
 from jaxdiff._safe import nested
-from jaxdiff._safe.build import RULE_CALLS, Builder, input_like, primal_of
+from jaxdiff._safe.build import Builder, input_like, primal_of
 from jaxdiff._safe.masks import ALL, Mask, reshaped
 from jaxdiff._safe.program import Node, Program, Step, on_demand
+from jaxdiff._safe.traits import RULE_CALLS
 
 _SCALINGS = {"mul", "div", "neg"}
 _SAME_ENTRIES = {"convert_element_type", "copy", "stop_gradient"}

@@ -31,7 +31,7 @@ class Rule:
 
     sees_through = False
     linear = False  # Whether it only adds and moves entries, and so keeps a zero cotangent zero.
-    steep = False  # Whether it can turn a zero tangent into NaN.
+    steep = False
 
     def live(self, frame: "Frame", step: Step, results: Sequence[Mask]) -> Flow:
         """The flow for the given live entries of the results."""
@@ -48,6 +48,10 @@ class Rule:
     def active(self, frame: "Frame", step: Step, operands: Sequence[Mask]) -> Sequence[Mask]:
         """The entries of the results that depend on the given entries of the operands."""
         return [ALL] * len(step.results)
+
+    def is_steep(self, step: Step) -> bool:
+        """Whether it can turn a zero tangent into NaN."""
+        return self.steep
 
     def chains(self, step: Step) -> bool:
         """Whether each entry of the result depends on the same entry of every operand."""

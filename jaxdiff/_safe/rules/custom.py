@@ -18,11 +18,12 @@ from jaxdiff._jaxpr.evaluate import bind
 from jaxdiff._jaxpr.walk import Scope, scopes
 from jaxdiff._rule import primitives, traced
 from jaxdiff._safe.activity import Reach
-from jaxdiff._safe.build import RULE_CALLS, Builder, input_like
+from jaxdiff._safe.build import Builder, input_like
 from jaxdiff._safe.cuts import cut
 from jaxdiff._safe.masks import ALL, NONE, Mask, union
 from jaxdiff._safe.program import Node, Program, Step
 from jaxdiff._safe.rules.base import Flow, Rule, cutting, with_stand_ins
+from jaxdiff._safe.traits import RULE_CALLS, is_layer_relu
 from jaxdiff._safe.values import Later
 
 if TYPE_CHECKING:
@@ -51,6 +52,8 @@ class Custom(Rule):
         self._entrywise = {*entrywise, *RULE_CALLS, "jit", "jaxdiff_tangent"}
 
     def live(self, frame: "Frame", step: Step, results: Sequence[Mask]) -> Flow:
+        if is_layer_relu(step):
+            return Flow(results, confines=True)
         is_whole = all(m == ALL for m, x in zip(results, step.results, strict=True) if x.varies)
         if is_whole and not any(map(frame.wants, step.operands)):
             return self.blind(frame, step)
@@ -116,7 +119,7 @@ class Custom(Rule):
             try:
                 step.memo["derivative"] = self._trace(step)
             except Exception:
-                # A rule may refuse on purpose. Whoever really differentiates it will meet the error.
+                # A rule may refuse on purpose. Whoever differentiates it will meet the error.
                 step.memo["derivative"] = _Derivative(None, False)
             finally:
                 if step.params.get("symbolic_zeros"):
@@ -145,7 +148,7 @@ class Custom(Rule):
             return False
         return all(
             eqn.primitive.name in self._entrywise
-            or (eqn.primitive.name == "broadcast_in_dim" and not eqn.invars[0].aval.shape)
+            or (eqn.primitive.name == "broadcast_in_dim" and not eqn.params["broadcast_dimensions"])
             for inner in scopes(scope)
             for eqn in inner.jaxpr.eqns
         )

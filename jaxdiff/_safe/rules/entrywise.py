@@ -1,5 +1,6 @@
 """Rules for primitives that work entry by entry, those that discard entries among them."""
 
+import cmath
 import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,7 @@ from jaxdiff._safe.cuts import cut
 from jaxdiff._safe.masks import ALL, NONE, Mask, union
 from jaxdiff._safe.program import Node, Step
 from jaxdiff._safe.rules.base import Flow, Rule, picked
+from jaxdiff._safe.traits import is_layer_relu
 from jaxdiff._safe.values import apply
 from jaxdiff._sharding import broadcast_like, varying_axes
 
@@ -70,6 +72,10 @@ class Product(Entrywise):
     def spread(self, frame: "Frame", step: Step, operands: list[Reach]) -> Reach:
         return Reach.PARTIAL if step.results[0].indicates else max(operands)
 
+    def is_steep(self, step: Step) -> bool:
+        factors = step.operands if step.name == "mul" else step.operands[1:]
+        return not any(x.scalar and cmath.isfinite(x.scalar) for x in factors)
+
 
 class Select(Entrywise):
     def __init__(self) -> None:
@@ -102,6 +108,10 @@ class Extremum(Entrywise):
     def __init__(self) -> None:
         super().__init__()
         self.steep = False
+
+    def live(self, frame: "Frame", step: Step, results: Sequence[Mask]) -> Flow:
+        flow = super().live(frame, step, results)
+        return flow._replace(live=[results[0]] * 2) if is_layer_relu(step) else flow
 
     def used(self, frame: "Frame", step: Step) -> Sequence[Mask]:
         if step.results[0].aval.dtype.kind == "c":

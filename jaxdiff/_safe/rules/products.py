@@ -12,7 +12,7 @@ from jax import lax
 from jaxdiff._jaxpr.evaluate import bind
 from jaxdiff._safe.activity import Reach
 from jaxdiff._safe.cuts import cut, weights, where_nonzero
-from jaxdiff._safe.masks import ALL, NONE, Mask, union
+from jaxdiff._safe.masks import ALL, Mask, union
 from jaxdiff._safe.program import Step
 from jaxdiff._safe.rules.base import Flow, Rule, with_stand_ins
 from jaxdiff._safe.values import apply
@@ -122,14 +122,14 @@ def _windows(step: Step, pixels: Mask) -> Mask:
     """The inputs under the windows of `pixels`, from a convolution with a single channel."""
     params = step.params
     image, kernel, _ = numbers = params["dimension_numbers"]
-    names = ("window_strides", "padding", "lhs_dilation", "rhs_dilation")
+    window = {k: params[k] for k in ("window_strides", "padding", "lhs_dilation", "rhs_dilation")}
 
     def thin(i: int, channels: Sequence[int]) -> Any:
         shape = [1 if d in channels else n for d, n in enumerate(step.operands[i].shape)]
         return lax.full(shape, 1, "float32")
 
     def convolve(x: Any) -> Any:
-        return lax.conv_general_dilated(x, thin(1, kernel[:2]), *map(params.get, names), numbers)
+        return lax.conv_general_dilated(x, thin(1, kernel[:2]), dimension_numbers=numbers, **window)
 
     y, pullback = jax.vjp(convolve, thin(0, image[1:2]))
-    return NONE if pixels == NONE else where_nonzero(*pullback(weights(pixels, jax.typeof(y))))
+    return where_nonzero(*pullback(weights(pixels, jax.typeof(y))))

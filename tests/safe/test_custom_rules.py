@@ -1,0 +1,95 @@
+"""Functions with rules of their own keep them, even where a rule and its function disagree."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, mlir
+
+import jaxdiff as jd
+from tests.safe.derivatives import assert_repaired
+from tests.safe.layers import dense
+
+X = np.array([0.25, 4.0, 9.0])
+
+
+def with_backward(fun, backward, make=jax.custom_vjp):
+    op = make(fun)
+    op.defvjp(lambda *xs: (op(*xs), None), lambda _, g: backward(g))
+    return op
+
+
+def straight_clip(x):
+    op = jax.custom_jvp(lambda x: jnp.clip(x, 1, 2.5))
+    op.defjvps(lambda t, y, x: t)
+    return op(x)
+
+
+# The rule of each sends a gradient to entries that its code discards.
+DISAGREEING = {
+    "custom_jvp": straight_clip,
+    "custom_vjp": with_backward(lambda x: jnp.clip(x, 1, 2.5), lambda g: (g,)),
+    "jd.custom_vjp": with_backward(lambda x: jnp.clip(x, 1, 2.5), lambda g: (g,), jd.custom_vjp),
+    "one-hot": with_backward(lambda x: jax.nn.one_hot(x.argmax(), 3), lambda g: (g,)),
+    "centring": with_backward(lambda x: x, lambda g: (g - g.mean(),)),
+    "clipping by norm": with_backward(lambda x: x, lambda g: (g / jnp.linalg.norm(g) + g.sum(),)),
+    "injection": lambda x: with_backward(lambda x, y: x, lambda g: (g, jnp.ones(())))(x, x[0]),
+    "stop_gradient": lambda x: x + lax.stop_gradient(jnp.clip(x, 1, 2.5) - x),
+}
+
+
+@pytest.mark.parametrize("name", DISAGREEING)
+def test_the_rule_decides_what_is_live(name):
+    def loss(x):
+        return jnp.exp(DISAGREEING[name](jnp.sqrt(x))[1:]).sum()
+
+    found, plain = jax.jit(lambda x: (jax.grad(jd.safe(loss))(x), jax.grad(loss)(x)))(X)
+    np.testing.assert_allclose(found, plain, rtol=1e-14)
+
+
+def test_a_rule_that_clips_the_gradient_is_seen_through():
+    clip = with_backward(lambda x: x, lambda g: (jnp.clip(g, -0.5, 0.5),))
+    loss = jd.safe(lambda x: clip(jnp.sqrt(x))[1:].sum())
+    np.testing.assert_allclose(jax.jit(jax.grad(loss))(np.array([0.0, 4])), [0, 0.125])
+
+
+def test_a_rule_that_multiplies_by_a_mask_can_precede_a_singularity():
+    ramp = jax.custom_jvp(lambda x: jnp.where(x > 0, x, 0))
+    ramp.defjvps(lambda t, y, x: t * ((x > 0).astype(float) * x / x))
+    assert_repaired(
+        lambda x: jnp.sqrt(2 * ramp(x)).sum(), lambda x: jnp.sqrt(2 * x[1]), np.array([-1.0, 2])
+    )
+
+
+def test_a_dead_row_stays_out_of_the_weights_of_a_reverse_only_rule():
+    x = np.array([[1.0, 2], [np.nan, np.inf]])
+    assert_repaired(
+        lambda w: jnp.sin(dense(w, x))[0].sum(),
+        lambda w: jnp.sin(x[0] @ w).sum(),
+        np.eye(2),
+        forward=False,
+    )
+
+
+def test_stand_ins_leave_what_the_rule_compares_alone():
+    @jax.custom_jvp
+    def largest(w, x):
+        return (w * x).max(1)
+
+    largest.defjvps(lambda t, y, w, x: t * y / w, None)
+    x = np.array([[0.1, 0.2], [np.nan, 1]])
+    assert jax.jit(jax.grad(jd.safe(lambda w: largest(w, x)[0])))(2.0) == pytest.approx(0.2)
+
+
+def test_an_unknown_primitive_behaves_as_in_plain_jax():
+    double = Primitive("double")
+    double.def_abstract_eval(lambda x: x)
+    mlir.register_lowering(double, mlir.lower_fun(lambda x: 2 * x, multiple_results=False))
+    ad.defjvp(double, lambda t, x: 2 * t)
+    x = np.array([0.0, 4.0])
+    after = jd.safe(lambda x: jnp.sqrt(double.bind(x))[1])
+    before = jd.safe(lambda x: double.bind(jnp.sqrt(x))[1])
+    found = jax.jit(lambda x: (jax.grad(after)(x), jax.grad(before)(x)))(x)
+    np.testing.assert_allclose(found, [[0, 8**-0.5], [np.nan, 0.5]])
