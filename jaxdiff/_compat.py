@@ -134,6 +134,11 @@ def is_perturbed(x: Any) -> bool:
     return tracer and not isinstance(x.tangent, _ad.Zero)
 
 
+def has_escaped(x: Any) -> bool:
+    """Whether `x` is a tracer whose transformation has ended."""
+    return isinstance(x, jax.core.Tracer) and not x._trace.is_valid()
+
+
 def argument_options(fun: Any) -> dict[str, Any]:
     """The options that make arguments of `fun` static or donated, if it is a `jax.jit`."""
     if not isinstance(fun, _jax.PjitFunction):

@@ -122,10 +122,11 @@ def _attempt(call: Call, mode: Mode) -> tuple[residuals.Tally | None, Exception 
     tally = None
     try:
         if mode is Mode.FORWARD:
-            _check_runnable(call.trace(modes.forward))
+            _check_runnable(call.derivative(modes.forward))
             return residuals.tally(call.scope, []), None
-        scope = call.trace(residuals.kept)
-        tally = residuals.tally(scope, scope.jaxpr.outvars)
+        scope = call.derivative(residuals.kept)
+        _check_runnable(scope)
+        tally = residuals.tally(scope, scope.jaxpr.outvars[len(call.scope.jaxpr.outvars) :])
         if mode is Mode.HESSIAN:
             call.trace(lambda fun, primals: modes.hessian(fun, primals, last=True))
     except Exception as error:

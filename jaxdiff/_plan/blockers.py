@@ -5,6 +5,7 @@ import sys
 import traceback
 from collections.abc import Iterator
 
+import jax
 from jax.extend import core
 
 from jaxdiff._jaxpr.report import Finding, at
@@ -39,6 +40,15 @@ def custom_vjp(name: str | None, location: Location | None) -> Finding:
         "mode.",
         "Define it with jaxdiff.custom_vjp, which derives forward mode from the same rule, or use "
         "reverse mode throughout (jax.jacrev).",
+        location,
+    )
+
+
+def closure(subject: str, location: Location | None) -> Finding:
+    return _blocker(
+        "closure",
+        f"A custom rule in {subject} closes over a value that is being traced or differentiated.",
+        "Pass that value to the function as an argument.",
         location,
     )
 
@@ -92,6 +102,8 @@ def failed(eqn: core.JaxprEqn, mode: Mode, error: Exception) -> Finding:
 
 def refusal(subject: str, error: Exception, location: Location | None) -> Finding:
     """The blocker for an error that we know only by its text and its traceback."""
+    if isinstance(error, jax.errors.UnexpectedTracerError):
+        return closure(subject, next(_raising_lines(error), location))
     if isinstance(error, RecursionError):
         return _blocker(
             "too_deep",

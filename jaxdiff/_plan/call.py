@@ -8,8 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxdiff import _compat
 from jaxdiff._jaxpr.source import Location, calling_line
-from jaxdiff._jaxpr.walk import Scope
+from jaxdiff._jaxpr.walk import Scope, constants, scopes
 from jaxdiff._placement.arguments import Arguments
 from jaxdiff._plan.modes import Arrays, Function, is_inexact
 from jaxdiff._plan.naming import defined_at, unwrapped
@@ -79,6 +80,19 @@ class Call:
             return transform(fun, list(compress(arrays, self.active)))
 
         return Scope.of(jax.make_jaxpr(transformed)(*compress(self._leaves, self._traced)))
+
+    def derivative(self, transform: Callable[[Function, Arrays], Any]) -> Scope:
+        """As `trace`, but raises for an escaped tracer, which JAX notices only as it runs."""
+        root = self.trace(transform)
+        outer = {id(value) for _, value in self.scope.consts}
+        for scope in scopes(root):
+            for value, _, _ in constants(scope):
+                if not isinstance(value, jax.core.Tracer) or id(value) in outer:
+                    continue
+                # Only a `jit` or `vmap` around the plan has any business among the constants.
+                if scope.caller or _compat.has_escaped(value) or _compat.is_differentiated(value):
+                    raise jax.errors.UnexpectedTracerError("A rule closes over a traced value.")
+        return root
 
     def argument_names(self) -> list[str]:
         """The name of the argument that each input of the jaxpr is a leaf of."""

@@ -6,9 +6,10 @@ import re
 from collections.abc import Hashable
 from typing import Any
 
+import numpy as np
 from jax.extend import core
 
-from jaxdiff._jaxpr.source import Author, Location, author_of, author_of_file
+from jaxdiff._jaxpr.source import Author, Location, author_of, author_of_file, is_installed
 from jaxdiff._jaxpr.walk import Scope, subjaxprs
 from jaxdiff._plan.modes import Mask
 
@@ -47,10 +48,11 @@ def definition(eqn: core.JaxprEqn) -> Location | None:
         return defined_at(inspect.unwrap(eqn.params["rule"]._with_vjp).args[0].fun)
     body = body_of(eqn)
     parts = _DESCRIPTION.fullmatch(body.debug_info.func_src_info)
+    stated = None
     if parts and author_of_file(parts[2]) is Author.USER:
-        return Location(parts[2], int(parts[3]), parts[1])
-    if kind != "jit":
-        return None
+        stated = Location(parts[2], int(parts[3]), parts[1])
+    if kind != "jit" or (stated is not None and not is_installed(stated.file)):
+        return stated
     # JAX cannot see through a callable object or a wrapper, but the body's tracebacks can.
     for inner in body.eqns:
         if (traceback := inner.source_info.traceback) is not None:
@@ -58,7 +60,7 @@ def definition(eqn: core.JaxprEqn) -> Location | None:
                 fits = not parts or code.co_name == eqn.params["name"]
                 if fits and author_of(code) is Author.USER:
                     return Location(code.co_filename, code.co_firstlineno, code.co_name)
-    return None
+    return stated
 
 
 def unwrapped(fun: Any) -> Any:
@@ -84,7 +86,7 @@ def fingerprint(eqn: core.JaxprEqn, active: Mask) -> Hashable:
     code = tuple(
         (
             inner.primitive.name,
-            *(repr(x.val) for x in inner.invars if isinstance(x, core.Literal) and _is_scalar(x)),
+            *(_number(x) for x in inner.invars if isinstance(x, core.Literal)),
             *(p for p in inner.params.values() if isinstance(p, int | float | str)),
             *(_type(y) for y in inner.outvars),
         )
@@ -113,5 +115,8 @@ def _type(atom: Any) -> str:
     return f"{dtype}[{','.join(map(str, aval.shape))}]"
 
 
-def _is_scalar(atom: Any) -> bool:
-    return getattr(atom.aval, "shape", None) == ()
+def _number(literal: Any) -> str | None:
+    """A scalar's value, whether or not it is weakly typed."""
+    if getattr(literal.aval, "shape", None) != () or not isinstance(literal.aval.dtype, np.dtype):
+        return None
+    return str(np.asarray(literal.val).astype(literal.aval.dtype))

@@ -122,11 +122,28 @@ class Probe:
         def ask() -> Exception | None:
             try:
                 self._trace(_DERIVATIVES[mode], live)
+            except jax.errors.UnexpectedTracerError:
+                return None  # `closes_over_tracer` tells whether this is more than an artefact.
             except Exception as error:
                 return error
             return None
 
         return self._cached((mode, live), ask)
+
+    def closes_over_tracer(self) -> bool:
+        """Whether the equation's rule needs a traced value that is not its argument."""
+        if self.eqn.primitive.name not in ("custom_jvp_call", "custom_vjp_call"):
+            return False
+        if any(self.active[: self.eqn.params["num_consts"]]):
+            return True
+        # The outermost rules really run at once, while what they close over is still there.
+        if self.scope.caller is None:
+            return False
+        try:
+            code = self._trace(modes.forward, self.inexact)
+        except Exception as error:
+            return isinstance(error, jax.errors.UnexpectedTracerError)
+        return any(isinstance(value, jax.core.Tracer) for value in code.consts)
 
     def tangent_code(self, results: Mask) -> Any:
         """The jaxpr from the operands and then their tangents to the tangents of `results`."""

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable
 
 from jax.extend import core
 
-from jaxdiff._jaxpr.source import Location, locate
+from jaxdiff._jaxpr.source import Location, is_installed, locate
 from jaxdiff._plan import naming
 from jaxdiff._plan.bodies import RULES
 from jaxdiff._plan.modes import Mask, Mode
@@ -26,6 +26,7 @@ class Node:
     arguments: str
     location: Location | None
     needs: tuple["Node", ...]
+    defined: Location | None = None
     blocked: bool = False
 
 
@@ -49,7 +50,7 @@ class Nodes:
         if kind in RULES and mode is Mode.HESSIAN:
             # A rule that calls its own function asks for nothing new.
             itself = name, defined, Mode.FORWARD
-            inner = (n.needs if (n.name, n.location, n.mode) == itself else [n] for n in needs)
+            inner = (n.needs if (n.name, n.defined, n.mode) == itself else [n] for n in needs)
             needs = tuple(dict.fromkeys(node for nodes in inner for node in nodes))
         others: list[Node] = []
         if kind == "jit" and defined is None:
@@ -62,14 +63,14 @@ class Nodes:
             name, mode, rule = name.lstrip("_"), first.mode, first.rule
             needs = tuple(dict.fromkeys(need for node in own for need in node.needs))
             blocked = any(node.blocked for node in own)
-        location = locate(eqn, None) if kind in _LOOPS or defined is None else defined
-        if location is None and kind in _LOOPS:
-            location = defined
+        location = defined
+        if kind in _LOOPS or defined is None or is_installed(defined.file):
+            location = locate(eqn, None) or defined
         place = location if kind in _LOOPS else defined
         key = name, mode, rule, place, location is None, mark, needs
         if key not in self._known:
             arguments = naming.signature(list(eqn.invars), active)
-            self._known[key] = Node(name, mode, rule, arguments, location, needs)
+            self._known[key] = Node(name, mode, rule, arguments, location, needs, defined)
         self._known[key].blocked |= blocked
         return [*others, self._known[key]]
 
@@ -87,7 +88,9 @@ def in_order(root: Node) -> tuple[Request, ...]:
     done: dict[Node, Request] = {}
 
     def finish(node: Node, fallback: Location | None) -> Steps[None]:
-        location = node.location or fallback
+        location = node.location
+        if location is None or is_installed(location.file):
+            location = fallback or location
         for need in node.needs:
             if need not in done:
                 yield finish(need, location)

@@ -51,10 +51,10 @@ class Tally(NamedTuple):
 
 
 def kept(fun: Function, primals: Arrays) -> list[Any]:
-    """The residuals of `jax.vjp`. Raises what either of its passes would."""
+    """The results of `jax.vjp`, then its residuals. Raises what either of its passes would."""
     outputs, pullback = jax.vjp(fun, *primals)
     pullback(outputs)
-    return jax.tree.leaves(pullback)
+    return [*outputs, *jax.tree.leaves(pullback)]
 
 
 def tally(scope: Scope, atoms: Sequence[Any]) -> Tally:

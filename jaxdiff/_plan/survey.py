@@ -178,6 +178,8 @@ class Survey:
 
     def _blockers(self, probe: Probe, live: Mask, mode: Mode) -> Steps[list[Finding]]:
         eqn = probe.eqn
+        if probe.closes_over_tracer():
+            return [blockers.closure(f"`{naming.function_name(eqn)}`", locate(eqn, None))]
         if mode is Mode.FORWARD:
             return _forward_blockers(probe)
         if mode is Mode.TRANSPOSE:

@@ -31,6 +31,28 @@ def test_a_model_with_functions_among_its_leaves():
     assert {"argument model", "argument x"} <= {row.source for row in plan.residuals}
 
 
+def test_requests_point_at_the_users_lines_not_a_packages():
+    @eqx.filter_jit
+    def inner(x):
+        return eqx.error_if(x, x[0] < 0, "negative")
+
+    plan = jd.plan(lambda x: -inner(x))(X)
+    assert {request.file for request in plan.requests} == {__file__}
+    assert plan.requests[-2].line == inner.__wrapped__.__code__.co_firstlineno
+
+
+@pytest.mark.parametrize("outer", [jax.make_jaxpr, jax.grad, jax.vmap])
+def test_planning_inside_a_transformation(outer):
+    plans = []
+
+    def step(w):
+        plans.append(jd.plan(jax.jit(lambda x: jnp.sin(x * w)))(w))
+        return w.sum()
+
+    outer(step)(X)
+    assert plans[0].blockers == []
+
+
 def test_python_may_read_an_array_that_is_not_differentiated():
     plan = jd.plan(lambda x, n: jnp.sin(x[: int(n)]))(X, np.array(2))
     assert plan.residual_bytes == 16

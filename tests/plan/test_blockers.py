@@ -104,6 +104,21 @@ def test_a_rule_that_scan_may_lose_at_second_order():
     assert found == [("callback", True)] * fails(loss_of(fun), "hessian")
 
 
+@pytest.mark.parametrize("place", ["bare", "jit"])
+@pytest.mark.parametrize("cut", [lambda x: x, lax.stop_gradient], ids=["differentiated", "fixed"])
+def test_a_rule_that_closes_over_a_traced_value(place, cut):
+    def closing(x):
+        c = cut(x)
+        return programs.with_jvp(lambda _, t: t * c, lambda y: y * c)(x)  # closing
+
+    fun = PLACES[place](closing)
+    expected = ["closing"] * (place == "jit" or cut is not lax.stop_gradient)
+    for mode in MODES:
+        assert marks(blockers(fun, mode)) == expected
+    assert marks(blockers(lambda x: host(fun(x)))) == [*expected, "host"]
+    assert fails(loss_of(fun), "jvp") == bool(expected)
+
+
 def test_effects():
     def logged(x):
         io_callback(lambda: None, None)  # log

@@ -58,6 +58,12 @@ def test_a_rule_called_twice_appears_once(fun, rule):
     assert plan.requests[0].file.endswith("programs.py")
 
 
+def test_a_weak_type_is_not_another_way_of_calling():
+    clipped = jax.jit(lambda x: jnp.where(x > 0, 0.1 * x, 0))
+    plan = jd.plan(lambda x: clipped(x) + clipped(x.astype(jnp.float64)))(2.0)
+    assert len(plan.requests) == 2
+
+
 def test_each_way_of_calling_is_a_request():
     @functools.partial(jax.jit, static_argnums=2)
     def power(x, y, n):
