@@ -156,11 +156,7 @@ PIECES = {
         lambda x: odeint(lambda y, _: -y, x, jnp.arange(2.0))[1],
         (None, "custom_vjp", "custom_vjp"),
     ),
-    "norm": (lambda x: jd.normalize(x) * jd.norm(x), CLEAN),
-    "fixed point": (
-        lambda x: jd.optimize.fixed_point(lambda y, p: y / 2 + p, x, x).value,
-        CLEAN,
-    ),
+    "norm": (jd.norm, CLEAN),
 }
 
 

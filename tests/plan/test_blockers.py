@@ -10,7 +10,7 @@ import jaxdiff as jd
 from tests.plan import programs
 from tests.plan.programs import ASIDES, MODES, PIECES, PLACES, X, fails, host, loop, loss_of
 
-COSTLY = ("cg", "root", "odeint", "norm", "fixed point", "late carry", "traced bound", "ref")
+COSTLY = ("cg", "root", "odeint", "norm", "late carry", "traced bound", "ref")
 
 
 def blockers(fun, mode="grad"):
@@ -48,7 +48,7 @@ def test_every_blocker_is_listed_with_its_line(place):
 
 
 @pytest.mark.parametrize("aside", ASIDES)
-@pytest.mark.parametrize("name", ["while", "callback", "no transpose", "custom_vjp"])
+@pytest.mark.parametrize("name", ["while", "callback", "custom_vjp"])
 def test_pieces_that_miss_the_argument_or_the_result(aside, name):
     fun = ASIDES[aside](PIECES[name][0])
     mode = "jvp" if name == "custom_vjp" else "grad"

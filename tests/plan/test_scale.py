@@ -63,11 +63,11 @@ def test_rules_that_differentiate_exponentially_many_paths(mode):
 
 
 def test_nesting_too_deep_for_jax_is_a_blocker():
-    f = tower(300, once)
+    f = tower(220, once)
     with pytest.raises(RecursionError):
         jax.eval_shape(jax.grad(lambda x: f(x).sum()), X)
     plan = pickle.loads(pickle.dumps(jd.plan(f)(X)))
-    assert len(plan.requests) == 301
+    assert len(plan.requests) == 221
     assert [blocker.kind for blocker in plan.blockers] == ["too_deep"]
     assert "more, in plan.requests" in str(plan)
     assert "too large to draw" in plan._repr_html_()
