@@ -11,12 +11,14 @@ import jax
 
 from jaxdiff import _compat
 from jaxdiff._explain.discards import as_discarded
-from jaxdiff._explain.errors import errors, is_finite
-from jaxdiff._explain.findings import GradientReport
+from jaxdiff._explain.errors import errors
+from jaxdiff._explain.findings import Cause, GradientReport
+from jaxdiff._explain.frames import is_finite
 from jaxdiff._explain.program import Program
 from jaxdiff._explain.suspects import warnings
 from jaxdiff._jaxpr.report import Finding, Report, at
 from jaxdiff._jaxpr.source import calling_line
+from jaxdiff._safe import safe
 
 _SAFE_HINT = "jaxdiff.safe repairs it for this input: differentiate jaxdiff.safe(fun) instead."
 
@@ -58,8 +60,8 @@ def explain(
     def explained(*args: Any, **kwargs: Any) -> Report:
         if _compat.is_staging():
             raise TypeError(
-                "explain needs values, but was called in code that is being traced. Call it outside "
-                "jit and loops, on the arguments of the step that failed."
+                "explain needs values, but was called in code that is being traced. Call it "
+                "outside jit and loops, on the arguments of the step that failed."
             )
         # The first two would stop at a harmless NaN, and the last would unroll every loop.
         with jax.debug_nans(False), jax.debug_infs(False), jax.disable_jit(False):
@@ -82,6 +84,13 @@ def explain(
 
 def _findings(program: Program) -> list[Finding]:
     faults, results = errors(program)
+    if program.refusal is not None:
+        hint = "jaxdiff.plan(fun)(*args).blockers names the line and the fix."
+        if not faults:
+            program.refusal.add_note(f"explain: JAX cannot differentiate this function. {hint}")
+            raise program.refusal
+        message = f"JAX cannot take the gradient at all: {program.refusal}"
+        return [*faults, Cause("not_differentiable", message, hint).finding()]
     finite = is_finite(results[0])
     # Whether a flagged entry matters is judged by the value, so that must be a number.
     suspects = warnings(program) if finite else []
@@ -93,9 +102,10 @@ def _findings(program: Program) -> list[Finding]:
 
 
 def _with_safe(program: Program, faults: list[Finding]) -> list[Finding]:
-    from jaxdiff._safe import safe
-
-    value, *gradients = program.run(program.differentiated(safe(program.loss)))
+    try:
+        value, *gradients = program.run(program.differentiated(safe(program.loss)))
+    except Exception:  # Whatever stops `safe` makes it no remedy, and leaves the diagnosis true.
+        return faults
     paths = compress(program.paths, program.moving)
     sound = {path for path, g in zip(paths, gradients, strict=True) if is_finite(g)}
     advised = []

@@ -10,7 +10,7 @@ from jax.extend import core
 from jaxdiff._explain import causes, names, sources
 from jaxdiff._explain.discards import PASSIVE, as_discarded, discard
 from jaxdiff._explain.findings import Cause
-from jaxdiff._explain.frames import CALLS, RULES, Entry, Frame
+from jaxdiff._explain.frames import CALLS, LOOPS, RULES, Entry, Frame
 from jaxdiff._explain.loops import INF, NAN, grade
 from jaxdiff._explain.origins import NESTING, SPECTRAL, Origins, in_backward, steep_twin
 from jaxdiff._explain.program import Program
@@ -26,6 +26,17 @@ COMPILED = Cause(
     "The compiler fuses and reorders arithmetic. Look for a difference that should be exactly 0 "
     "before a root, a logarithm or a division, and for values near the limits of the dtype.",
 )
+_LOST = Cause(
+    "nonfinite_result",
+    "the fault begins in this loop, but running its iterations again does not show where.",
+    "Rounding may decide it. Call explain on fewer iterations, or with a wider dtype.",
+)
+_NOT_CONVERGED = Cause(
+    "not_converged",
+    "the iteration, or the linear solve for its derivative, did not converge.",
+    "Check `success` in its result, and raise `max_steps` or `tol`, or damp the map.",
+)
+_FIXED_POINT = "jaxdiff.optimize.fixed_point"
 _FILLERS = ("", "jnp.where", "jnp.select", "jnp.full", "jnp.full_like", "jnp.pad", "jnp.array")
 
 
@@ -47,7 +58,7 @@ class Blame:
         # Within a decomposition's derivative, zeros of every sort meet the one bad entry.
         if found.operation in sources.MATRIX_OPS:
             return found
-        if (dropped := discard(path, self._origins)) is None:
+        if (dropped := discard(path, self._origins, steep=found.phase == "backward")) is None:
             return found
         product, cause = dropped
         if in_value and not in_backward(product):
@@ -81,7 +92,8 @@ class Blame:
             hint = "Use jaxdiff.masked.max or min, with `empty` for this case."
             message = f"a mask selects nothing, so the extreme of what is left is {value}."
             return _at(used, Cause("empty_mask", message, hint))
-        reader = steps[0]
+        chosen = itertools.takewhile(lambda step: step.op in PASSIVE, steps)
+        reader = next((step for step in chosen if step.op == "select_n"), steps[0])
         if origin.grade == INF and birth is not None:
             where = names.other_line(reader.equation, reader.frame.scope, _place(birth))
             message = f"the constant {value}{where} enters {birth.op}, which gives NaN."
@@ -94,11 +106,18 @@ class Blame:
 
     def _of_computed(self, path: list[Entry]) -> Finding:
         origin = path[-1]
+        if origin.op in LOOPS:
+            return _at(origin, _LOST)
         if origin.op in NESTING:
             return _at(origin, COMPILED)
         if (site := self._origins.site(origin)) is None:
             return _at(origin, causes.of_value(origin))
         if site[1].primitive.name in RULES:
+            if (steep := steep_twin(origin)) is not None:  # The rule only calls on JAX's own.
+                return self._of_rule(steep, *site, causes.of_slope(steep, origin), sound=True)
+            function = names.called(site[1], site[0].scope)
+            if origin.op == "custom_linear_solve" and function == _FIXED_POINT:
+                return self._of_rule(origin, *site, _NOT_CONVERGED)
             return self._of_rule(origin, *site, causes.of_value(origin))
         entry = self._origins.entry(path, *site)
         if entry.grade >= INF and (steep := steep_twin(entry)) is not None:
@@ -108,7 +127,9 @@ class Blame:
             return _at(entry, causes.of_value(entry))
         return _at(entry, causes.of_slope(entry, origin), phase="backward")
 
-    def _of_rule(self, origin: Entry, frame: Frame, call: core.JaxprEqn, cause: Cause) -> Finding:
+    def _of_rule(
+        self, origin: Entry, frame: Frame, call: core.JaxprEqn, cause: Cause, *, sound: bool = False
+    ) -> Finding:
         """The fault lies in code that a derivative rule ran, of which the loss has no trace."""
         site = names.place(call, frame.scope)
         results = [np.asarray(frame[var]) for var in call.outvars if is_inexact(var.aval)]
@@ -123,12 +144,13 @@ class Blame:
         if not inside:  # The rule is a library's.
             function = names.called(call, frame.scope)
             return _at(origin, cause, function, phase=phase, **site, iteration=frame.rows())
-        if not forward and names.has_users_rule(call, frame.scope):
+        if not (forward or sound) and names.has_users_rule(call, frame.scope):
             function = Scope.of(call.params[CALLS[call.primitive.name]]).jaxpr.debug_info.func_name
             name = getattr(call.params.get("rule"), "name", function)
+            of = "" if name == "wrapped_fun" else f" of `{name}`"  # `custom_gradient` hides it.
             cause = Cause(
                 "custom_rule",
-                f"the derivative rule of `{name}` fails: {cause.message}",
+                f"the derivative rule{of} fails: {cause.message}",
                 f"Correct the rule, and test it with jaxdiff.testing.check_grads. {cause.hint}",
             )
         own = _place(origin)
@@ -178,9 +200,10 @@ def _of_constant(reader: Entry, value: str, rule: tuple[Frame, core.JaxprEqn] | 
         function = names.called(rule[1], rule[0].scope) or function
     if function.startswith("jaxdiff.masked.take"):
         return Cause("out_of_range", "an index that counts is out of range.", causes.INDEX_HINT)
-    if function == "jaxdiff.optimize.fixed_point":
-        hint = "Check `success` in its result, and raise `max_steps` or `tol`, or damp the map."
-        return Cause("not_converged", "the iteration or its derivative did not converge.", hint)
+    if function == _FIXED_POINT:
+        return _NOT_CONVERGED
+    if function in causes.SOLVERS:
+        return causes.SINGULAR
     if function not in _FILLERS and not names.is_alias(function, reader.op):
         message = f"domain error: the result for these operands is {value}."
         return Cause("domain_error", message, f"Keep the operands within the domain of {function}.")
@@ -196,8 +219,8 @@ def _closest_pair(entry: Entry) -> tuple[tuple[int, ...], tuple[complex, ...]]:
     if entry.op == "svd" and gaps.min() > 0:
         at = sources.unravel(values.argmin(), values)
         return at, (values[at].item(),)
-    *at, other = sources.unravel(gaps.argmin(), gaps)
-    return tuple(at), (values[tuple(at)].item(), values[(*at[:-1], other)].item())
+    pair = sources.unravel(gaps.argmin(), gaps)
+    return pair[:-1], (values[pair[:-1]].item(), values[(*pair[:-2], pair[-1])].item())
 
 
 def _birth(path: list[Entry]) -> Entry | None:

@@ -8,11 +8,12 @@ from jax.extend import core
 
 from jaxdiff._explain import names, sources
 from jaxdiff._explain.findings import Cause
-from jaxdiff._explain.frames import Entry
+from jaxdiff._explain.frames import Entry, aval
 from jaxdiff._explain.loops import INF, ZERO
 from jaxdiff._explain.origins import SPECTRAL
 from jaxdiff._explain.trail import trail, zero_source
 from jaxdiff._jaxpr.report import number
+from jaxdiff._jaxpr.walk import subjaxprs
 
 SPECTRAL_HINT = (
     "Use jaxdiff.linalg.eigh or svd if the loss treats tied vectors alike; for a function of the "
@@ -37,18 +38,24 @@ _DOMAINS = {
     "lgamma": "x not 0, -1, -2, …",
     "digamma": "x not 0, -1, -2, …",
 }
-_GROWING = frozenset(
+_GROWING = sources.named(
     """add add_any conv_general_dilated convert_element_type cosh cumprod cumsum div dot_general exp
     exp2 expm1 fft integer_pow mul pow reduce_precision reduce_prod reduce_sum reduce_window_sum
-    scatter-add sinh square sub""".split()
+    scatter-add sinh square sub"""
 )
-_SOLVERS = {f"jnp.linalg.{name}" for name in ("det", "inv", "slogdet", "solve")}
+SOLVERS = {f"jnp.linalg.{name}" for name in ("det", "inv", "slogdet", "solve")}
 
 _NORM_HINT = (
     "Use jaxdiff.norm, normalize, cdist, cosine_similarity or masked.std, which are finite at 0, "
     "or jaxdiff.squared_norm if the root is squared again."
 )
+_OPAQUE_HINT = "explain cannot see inside it. Call explain on the code that it runs."
 _ANGLE_HINT = "For the angle between two vectors, use jaxdiff.angle_between."
+SINGULAR = Cause(
+    "singular_matrix",
+    "the matrix is singular, or too close to it.",
+    "Regularise the matrix, or use jnp.linalg.lstsq or pinv.",
+)
 EMPTY_ROW = Cause(
     "empty_mask",
     "every entry of a row is -inf, as when all are masked, so its softmax or logsumexp is not "
@@ -64,7 +71,7 @@ def of_value(entry: Entry) -> Cause:
     if cause := _of_matrix(entry):
         return cause
     if name in ("gather", "scatter"):
-        message = f"an index is out of range for shape {eqn.invars[0].aval.shape}, so JAX fills in"
+        message = f"an index is out of range for shape {aval(eqn.invars[0]).shape}, so JAX fills in"
         return Cause("out_of_range", f"{message} {result}.", INDEX_HINT)
     if (zero := vanishing(entry)) is not None:
         return _of_zero(entry, zero)
@@ -82,8 +89,7 @@ def of_value(entry: Entry) -> Cause:
     if eqn.primitive.name in sources.ENTRYWISE:
         hint = "Keep the operands within the function's domain."
         return Cause("domain_error", f"domain error: {_call(entry)} is {result}.", hint)
-    hint = "Call explain on the code inside it, or check its results with jnp.isfinite."
-    return Cause("nonfinite_result", f"{name} returns {result} from finite operands.", hint)
+    return Cause("nonfinite_result", f"{name} returns {result} from finite operands.", _OPAQUE_HINT)
 
 
 def of_slope(entry: Entry, origin: Entry) -> Cause:
@@ -97,6 +103,9 @@ def of_slope(entry: Entry, origin: Entry) -> Cause:
         return Cause("tied_eigenvalues", message, SPECTRAL_HINT)
     if cause := _of_matrix(entry):
         return cause
+    if any(subjaxprs(entry.equation)) and name not in _GROWING:
+        message = f"the backward pass of {name} gives {show(origin)}."
+        return Cause("nonfinite_result", message, _OPAQUE_HINT)
     if name in ("sqrt", "pow", "cbrt") and met and met[0].grade == ZERO:
         path = _zero_trail(met[0])
         if name != "cbrt" and _is_norm(path, rooted=True):
@@ -142,7 +151,7 @@ def squared_operand(eqn: core.JaxprEqn) -> bool:
     if name in ("mul", "dot_general"):
         return eqn.invars[0] is eqn.invars[1]
     if name == "pow":
-        return isinstance(eqn.invars[1], core.Literal) and np.all(eqn.invars[1].val == 2)
+        return isinstance(eqn.invars[1], core.Literal) and bool(np.all(eqn.invars[1].val == 2))
     return name == "square" or (name == "integer_pow" and eqn.params["y"] == 2)
 
 
@@ -168,7 +177,8 @@ def _of_zero(entry: Entry, zero: Entry) -> Cause:
             "norm_at_zero", f"{event}, because a norm is 0{_underflowed(path)}.", _NORM_HINT
         )
     if _is_count(path, steps):
-        hint = "Use jaxdiff.masked.mean, var or segment_mean, which define an empty selection."
+        ops = "logsumexp" if is_log else "mean, var or segment_mean"
+        hint = f"Use jaxdiff.masked.{ops}, where an empty selection has a defined result."
         return Cause("empty_mask", f"{event}, because a mask selects nothing.", hint)
     if not is_log:
         hint = "Use jaxdiff.divide(x, y, fill=...) if a zero divisor is expected here."
@@ -186,6 +196,7 @@ def _is_count(path: list[Entry], steps: list[str]) -> bool:
             *sums,
             *sources.MOVES,
             "convert_element_type",
+            "abs",
         }:
             return False
         values = np.asarray(last.frame[last.atom])
@@ -243,9 +254,8 @@ def _of_matrix(entry: Entry) -> Cause | None:
     if name == "qr":
         message = "the matrix of qr is rank-deficient, and its derivative inverts R."
         return Cause("singular_matrix", message, "Use jaxdiff.linalg.qr.")
-    if name in sources.MATRIX_OPS or names.called(eqn, entry.frame.scope) in _SOLVERS:
-        hint = "Regularise the matrix, or use jnp.linalg.lstsq or pinv."
-        return Cause("singular_matrix", "the matrix is singular, or too close to it.", hint)
+    if name in sources.MATRIX_OPS or names.called(eqn, entry.frame.scope) in SOLVERS:
+        return SINGULAR
     return None
 
 

@@ -26,12 +26,20 @@ _HINT = (
 )
 
 
-def discard(path: list[Entry], origins: Origins) -> tuple[Entry, Entry] | None:
-    """The first product of a trail with a zero that a discard made, and that discard."""
+def discard(path: list[Entry], origins: Origins, *, steep: bool) -> tuple[Entry, Entry] | None:
+    """The first product of a trail with a zero that a discard made, and that discard.
+
+    `steep` says that the trail began at a slope. Once that has spread over several entries, a zero
+    at one of them proves nothing.
+    """
+    if steep:
+        sizes = [step.atom.aval.size for step in path]
+        spread = [i for i in range(len(path) - 1) if sizes[i] > sizes[i + 1] > 0]
+        path = path[max(spread, default=-1) + 1 :]
     for product, zero in itertools.islice(_zero_factors(path), _ZEROS_TRIED):
         fill = None
         for step in trail(zero, zero_source):
-            if step.atom.aval.dtype == bool:
+            if step.atom.aval.dtype == bool or origins.is_mask(step):
                 return product, product
             if step.eqn is None:
                 break

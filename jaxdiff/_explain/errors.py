@@ -10,9 +10,9 @@ import numpy as np
 
 from jaxdiff._explain import sources
 from jaxdiff._explain.blame import COMPILED, Blame
-from jaxdiff._explain.frames import Entry, Frame
+from jaxdiff._explain.frames import Entry, Frame, is_finite
 from jaxdiff._explain.loops import INF, NAN, grade
-from jaxdiff._explain.program import Program
+from jaxdiff._explain.program import Program, is_long
 from jaxdiff._explain.trail import bad_source, trail
 from jaxdiff._jaxpr.report import Finding
 from jaxdiff._jaxpr.source import locate
@@ -29,6 +29,8 @@ def errors(program: Program) -> tuple[list[Finding], list[Any]]:
     results = [frame[var] for var in outputs]
     if not all(map(is_finite, results)):
         return _faults(program, frame), results
+    if is_long(program.gradient):
+        return [], results
     del frame
     results = program.run(program.gradient)
     if all(map(is_finite, results)):
@@ -39,10 +41,6 @@ def errors(program: Program) -> tuple[list[Finding], list[Any]]:
     return found or [COMPILED.finding(leaves=leaves)], results
 
 
-def is_finite(x: Any) -> bool:
-    return bool(np.isfinite(np.asarray(x)).all())
-
-
 def _faults(program: Program, frame: Frame) -> list[Finding]:
     blame = Blame(program)
     ends: dict[Hashable, Hashable] = {}  # Trails merge, and each is walked only as far as that.
@@ -50,7 +48,7 @@ def _faults(program: Program, frame: Frame) -> list[Finding]:
     spoilt: dict[Hashable, dict[str, None]] = {}
     merged: dict[Hashable, Hashable] = {}
     names = [None, *compress(program.paths, program.moving)]
-    for name, var in zip(names, frame.scope.jaxpr.outvars, strict=True):
+    for name, var in zip(names, frame.scope.jaxpr.outvars, strict=False):
         for start in _bad_entries(frame, var):
             path, origin = [], None
             for step in trail(start, bad_source):

@@ -19,6 +19,7 @@ KINDS: dict[str, Severity] = {
     "nonfinite_input": "error",
     "custom_rule": "error",
     "not_converged": "error",
+    "not_differentiable": "error",
     "nonfinite_result": "error",
     "clamped_index": "warning",
     "norm_overflow": "warning",

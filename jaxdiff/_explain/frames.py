@@ -9,6 +9,7 @@ from jax.extend import core
 
 from jaxdiff._explain.loops import Loop, State, grade
 from jaxdiff._jaxpr.evaluate import bind, evaluate
+from jaxdiff._jaxpr.source import Author, author_of_file
 from jaxdiff._jaxpr.walk import Scope
 
 LOOPS = ("scan", "while")
@@ -62,6 +63,7 @@ class Frame:
         self._children: dict[Hashable, Frame] = {}
         self._loops: dict[int, tuple[Loop, dict[Hashable, Frame]]] = {}
         self._returned: dict[core.Var, Any] = {}
+        self._inherited: set[core.Var] | None = None
 
     def __getitem__(self, atom: Any) -> Any:
         if isinstance(atom, core.Literal):
@@ -70,7 +72,13 @@ class Frame:
             self._run_fused()
         while atom not in self._values:
             eqn = next(self._pending)
-            self._store(eqn.outvars, bind(eqn, [self[x] for x in eqn.invars]))
+            if self.parent is not None and _is_users_jit(eqn):
+                # Compiling each level of nested calls, with all below it, would be quadratic.
+                inner = self._call(eqn, fused=False)
+                results = list(map(inner.__getitem__, inner.scope.jaxpr.outvars))
+            else:
+                results = bind(eqn, [self[x] for x in eqn.invars])
+            self._store(eqn.outvars, results)
         return self._values[atom]
 
     @property
@@ -83,6 +91,29 @@ class Frame:
                 var: (i, slot) for i, row in enumerate(rows, -1) for slot, var in enumerate(row)
             }
         return self.cache["positions", id(jaxpr)]
+
+    def inherited(self) -> set[core.Var]:
+        """The variables that depend on a NaN or an infinity from an earlier iteration."""
+        for frame in self.ancestry():
+            if frame._inherited is None:
+                frame._inherited = frame._find_inherited()
+        assert self._inherited is not None
+        return self._inherited
+
+    def _find_inherited(self) -> set[core.Var]:
+        jaxpr, caller = self.scope.jaxpr, self.scope.caller
+        if self.parent is None or caller is None:
+            return set()
+        outer = self.parent._inherited or set()
+        pairs = zip(reversed(jaxpr.invars), reversed(caller.invars), strict=False)
+        found = {var for var, x in pairs if isinstance(x, core.Var) and x in outer}
+        if self.loop is not None:
+            carry = jaxpr.invars[self.loop.layout.consts :][: self.loop.layout.carry]
+            found |= {v for v in carry if is_numeric(v) and not is_finite(self[v])}
+        for eqn in jaxpr.eqns if found else ():
+            if any(isinstance(x, core.Var) and x in found for x in eqn.invars):
+                found.update(eqn.outvars)
+        return found
 
     def ancestry(self) -> list["Frame"]:
         """The frames from the outermost down to this one."""
@@ -218,9 +249,25 @@ class Entry(NamedTuple):
         return "" if eqn is None else eqn.primitive.name
 
 
+def aval(atom: Any) -> Any:
+    """The type of a variable that holds an array."""
+    return atom.aval
+
+
+def is_finite(x: Any) -> bool:
+    return bool(np.isfinite(np.asarray(x)).all())
+
+
 def is_numeric(atom: Any) -> bool:
     dtype = getattr(atom.aval, "dtype", None)
     return isinstance(dtype, np.dtype) and dtype != jax.dtypes.float0
+
+
+def _is_users_jit(eqn: core.JaxprEqn) -> bool:
+    if eqn.primitive.name != "jit":
+        return False
+    file = Scope.of(eqn.params["jaxpr"]).jaxpr.debug_info.func_filename
+    return file is not None and author_of_file(file) is Author.USER
 
 
 def _same(a: jax.Array, b: jax.Array) -> bool:

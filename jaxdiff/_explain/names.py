@@ -22,7 +22,9 @@ _MODULES = {
     r"jax/_src/numpy/linalg": "jnp.linalg",
     r"jax/_src/numpy/(?!ufunc_api|vectorize|util)": "jnp",
     r"jax/_src/nn/": "jax.nn",
-    r"jax/_src/scipy/": "jax.scipy",
+    r"jax/_src/ops/special": "jax.nn",
+    r"jax/_src/scipy/stats/(\w+)": r"jax.scipy.stats.\1",
+    r"jax/_src/scipy/(\w+)": r"jax.scipy.\1",
     r"jax/_src/random": "jax.random",
     r"/optax/": "optax",
 }
@@ -90,4 +92,5 @@ def _own_module(file: str) -> str | None:
 @functools.lru_cache(maxsize=4096)
 def _other_module(file: str) -> str | None:
     path = file.replace(os.sep, "/")
-    return next((name for pattern, name in _MODULES.items() if re.search(pattern, path)), None)
+    matches = ((re.search(pattern, path), name) for pattern, name in _MODULES.items())
+    return next((match.expand(name) for match, name in matches if match), None)

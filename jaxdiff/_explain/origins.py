@@ -1,8 +1,9 @@
 """Finds the operation of the loss that a piece of its gradient's program was derived from."""
 
+import numpy as np
 from jax.extend import core
 
-from jaxdiff._explain.frames import CALLS, LOOPS, Entry, Frame
+from jaxdiff._explain.frames import CALLS, LOOPS, Entry, Frame, aval
 from jaxdiff._explain.loops import INF
 from jaxdiff._explain.program import Program
 from jaxdiff._explain.rewrite import is_backward
@@ -19,13 +20,15 @@ class Origins:
 
     def __init__(self, program: Program) -> None:
         self._originals = program.rewriter.originals
+        self._moving = program.moving
         self._forward = Frame(program.forward, program.operands)
 
     def site(self, entry: Entry) -> tuple[Frame, core.JaxprEqn] | None:
         """The equation of the loss behind an entry of the gradient, in the same iteration."""
-        originals, rows = [], {}
-        for outer in entry.frame.ancestry()[1:]:
-            originals += self._originals(outer.scope.caller)
+        originals: list[core.JaxprEqn] = []
+        rows: dict[int, int] = {}
+        for outer, caller in zip(entry.frame.ancestry()[1:], entry.frame.callers(), strict=True):
+            originals += self._originals(caller)
             if outer.loop is not None and originals:
                 rows.setdefault(id(originals[-1]), outer.loop.row(outer.step))
         site, inner = None, self._forward
@@ -46,7 +49,7 @@ class Origins:
         """The entry of `eqn`'s result that a trail began at."""
         origin = path[-1]
         var = next((v for v in eqn.outvars if v.aval == origin.atom.aval), eqn.outvars[0])
-        shape = var.aval.shape
+        shape = aval(var).shape
         for step in reversed(path):
             if not any(other is eqn for other in self._originals(step.equation)):
                 break
@@ -54,6 +57,14 @@ class Origins:
                 return Entry(frame, var, step.at)
         at = origin.at if len(origin.at) == len(shape) else (0,) * len(shape)
         return Entry(frame, var, tuple(i if i < n else 0 for i, n in zip(at, shape, strict=True)))
+
+    def is_mask(self, entry: Entry) -> bool:
+        """Whether an entry belongs to given data that holds only ones and zeros."""
+        position = entry.position
+        if entry.eqn is not None or (position is not None and self._moving[position[1]]):
+            return False
+        values = np.asarray(entry.frame[entry.atom])
+        return bool(np.any(values == 1) and np.all((values == 0) | (values == 1)))
 
     def is_derived(self, entry: Entry) -> bool:
         """Whether an entry is part of a derivative, and no value of the loss's own."""
@@ -75,6 +86,6 @@ def steep_twin(entry: Entry) -> Entry | None:
         same = other.source_info.traceback is eqn.source_info.traceback
         if same and other.primitive.name in _STEEP:
             var = other.outvars[0]
-            at = entry.at if var.aval.shape == entry.atom.aval.shape else (0,) * var.aval.ndim
+            at = entry.at if aval(var).shape == entry.atom.aval.shape else (0,) * aval(var).ndim
             return twin if (twin := Entry(entry.frame, var, at)).grade < INF else None
     return None

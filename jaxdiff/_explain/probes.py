@@ -10,7 +10,8 @@ from jax import lax
 from jax.extend import core
 
 from jaxdiff._explain import names
-from jaxdiff._explain.causes import squared_operand
+from jaxdiff._explain.facts import Value, described, squares
+from jaxdiff._explain.frames import aval
 from jaxdiff._jaxpr.walk import Scope, scopes
 from jaxdiff._rule.traced import is_inexact
 from jaxdiff.linalg._ties import tie_tolerance
@@ -18,26 +19,10 @@ from jaxdiff.linalg._ties import tie_tolerance
 _INDEXING = (None, "jnp.get", "jnp.take", "jnp.take_along_axis")
 _SLICING = {"dynamic_slice", "dynamic_update_slice", "_dynamic_slice_batching_rule"}
 _SLICING |= {"_dynamic_update_slice_batching_rule"}
-_RESHAPES = ("broadcast_in_dim", "convert_element_type", "reshape", "squeeze", "transpose", "copy")
 TRUNCATIONS = tuple(
     f"_linalg_{name}"
     for name in ("truncated_eigh", "truncated_svd", "dominant_subspace", "low_rank")
 )
-
-# `abs(x) < c` stands for `x == 0` up to this c.
-_NARROW = 1e-3
-
-
-class Value(NamedTuple):
-    """An array, and what is known of it while tracing."""
-
-    array: Any
-    moving: bool = False  # It may depend on a differentiated argument.
-    magnitude: bool = False  # It is never negative.
-    root: Any = None  # The array of which it holds the squares.
-    conjugate: Any = None  # The array of which it is the conjugate.
-    point: bool | None = None  # What this condition is at a single point, and nowhere near.
-    constant: float | None = None
 
 
 class Probe(NamedTuple):
@@ -49,38 +34,6 @@ class Probe(NamedTuple):
     disturb: Callable[[jax.Array], list[Any]]  # The results, changed at some of the flags.
 
 
-def described(eqn: core.JaxprEqn, scope: Scope, operands: Sequence[Value], array: Any) -> Value:
-    """What follows about an equation's result from what is known of its operands."""
-    name = eqn.primitive.name
-    value = Value(array, name != "stop_gradient" and any(x.moving for x in operands))
-    if not operands:
-        return value
-    x, y = operands[0], operands[-1]
-    if name in _RESHAPES or name == "real":
-        root = x.root if name in ("real", "convert_element_type") else None
-        return x._replace(array=array, root=root, conjugate=None)
-    if _squares(eqn, operands):
-        return value._replace(magnitude=True, root=x.array)
-    if name == "abs" or (name in ("reduce_sum", "reduce_max", "sqrt") and x.magnitude):
-        return value._replace(magnitude=True)
-    if name == "conj":
-        return value._replace(conjugate=x.array)
-    if name == "not" and x.point is not None:
-        return value._replace(point=not x.point)
-    if name in ("and", "or", "reduce_and", "reduce_or"):
-        points = [v.point for v in operands if v.point is not None]
-        return value._replace(point=points[0] if len(set(points)) == 1 else None)
-    if name in ("eq", "ne", "lt", "le", "gt", "ge") and value.moving:
-        if not is_inexact(eqn.invars[0].aval) or names.is_own(eqn, scope):
-            return value
-        if name in ("eq", "ne"):
-            return value._replace(point=name == "eq")
-        for small, bound, below in ((x, y, name[0] == "l"), (y, x, name[0] == "g")):
-            if small.magnitude and bound.constant is not None and 0 <= bound.constant <= _NARROW:
-                return value._replace(point=below)
-    return value
-
-
 def probe(
     eqn: core.JaxprEqn, scope: Scope, operands: Sequence[Value], results: list[Any]
 ) -> Probe | None:
@@ -89,7 +42,7 @@ def probe(
     if name in TRUNCATIONS:
         return _split_cluster(eqn, operands, results)
     test = _TESTS.get(name) if eqn.primitive.name != "jit" else None
-    if test is None or not all(var.aval.size for var in eqn.outvars):
+    if test is None or not all(aval(var).size for var in eqn.outvars):
         return None
     found = test(eqn, scope, operands, results)
     return None if found is None or names.is_own(eqn, scope) else found
@@ -104,17 +57,6 @@ def disturbed(x: jax.Array, mask: jax.Array) -> jax.Array:
     return jnp.where(mask, x + ((1 + jnp.abs(x)) * uneven).astype(x.dtype), x)
 
 
-def _squares(eqn: core.JaxprEqn, operands: Sequence[Value]) -> bool:
-    if eqn.primitive.name not in ("mul", "dot_general"):
-        return squared_operand(eqn)
-    x, y = operands[:2]
-    if eqn.primitive.name == "dot_general":
-        (summed, _), (shared, _) = eqn.params["dimension_numbers"]
-        if len(summed) + len(shared) < eqn.invars[0].aval.ndim:
-            return False
-    return x.array is y.array or x.conjugate is y.array or y.conjugate is x.array
-
-
 def _clamped_gather(
     eqn: core.JaxprEqn, scope: Scope, operands: Sequence[Value], results: list[Any]
 ) -> Probe | None:
@@ -123,11 +65,11 @@ def _clamped_gather(
     asked = mode == "PROMISE_IN_BOUNDS" and not scatter
     if not (asked or (mode == "CLIP" and _SLICING & names.functions(eqn, scope))):
         return None
-    numbers, shape = eqn.params["dimension_numbers"], eqn.invars[0].aval.shape
+    numbers, shape = eqn.params["dimension_numbers"], aval(eqn.invars[0]).shape
     if scatter:
         axes, dropped = numbers.scatter_dims_to_operand_dims, numbers.inserted_window_dims
         kept = [a for a in range(len(shape)) if a not in (*dropped, *numbers.operand_batching_dims)]
-        update = eqn.invars[2].aval.shape
+        update = aval(eqn.invars[2]).shape
         sizes = dict(zip(kept, (update[a] for a in numbers.update_window_dims), strict=True))
     else:
         axes, sizes = numbers.start_index_map, dict(enumerate(eqn.params["slice_sizes"]))
@@ -149,10 +91,10 @@ def _clamped_gather(
 def _clamped_slice(
     eqn: core.JaxprEqn, scope: Scope, operands: Sequence[Value], results: list[Any]
 ) -> Probe | None:
-    shape, update = eqn.invars[0].aval.shape, eqn.primitive.name == "dynamic_update_slice"
+    shape, update = aval(eqn.invars[0]).shape, eqn.primitive.name == "dynamic_update_slice"
     if not shape or not _is_indexing(eqn, scope):
         return None
-    sizes = eqn.invars[1].aval.shape if update else eqn.params["slice_sizes"]
+    sizes = aval(eqn.invars[1]).shape if update else eqn.params["slice_sizes"]
     starts = [x.array for x in operands[1 + update :]]
     flags, evidence = _beyond(jnp.stack(starts), list(np.subtract(shape, sizes)))
     (result,) = results
@@ -168,7 +110,9 @@ def _clamped_slice(
 
 def _is_indexing(eqn: core.JaxprEqn, scope: Scope) -> bool:
     """Functions such as `jnp.interp` read past the end on purpose."""
-    return isinstance(eqn.outvars[0].aval.dtype, np.dtype) and names.called(eqn, scope) in _INDEXING
+    return (
+        isinstance(aval(eqn.outvars[0]).dtype, np.dtype) and names.called(eqn, scope) in _INDEXING
+    )
 
 
 def _beyond(indices: jax.Array, limits: list[int]) -> tuple[jax.Array, tuple[jax.Array, ...]]:
@@ -184,18 +128,41 @@ def _norm_overflow(
     eqn: core.JaxprEqn, scope: Scope, operands: Sequence[Value], results: list[Any]
 ) -> Probe | None:
     x, (total,) = operands[0], results
-    if eqn.primitive.name == "reduce_sum":
-        root, axes = x.root, eqn.params["axes"]
+    if eqn.primitive.name == "add":
+        x = described(eqn, scope, operands, total)
+    if eqn.primitive.name != "dot_general":
+        root, axes = x.root, eqn.params.get("axes", ())
     else:
-        root = x.array if _squares(eqn, operands) else None
+        root = x.array if squares(eqn, operands) else None
         axes = eqn.params["dimension_numbers"][0][0]
-    if root is None or not x.moving or not is_inexact(total) or root.shape != x.array.shape:
+    if (
+        root is None
+        or not x.moving
+        or not is_inexact(total)
+        or jnp.shape(root) != jnp.shape(x.array)
+    ):
         return None
     largest = jnp.max(jnp.abs(root), axes, initial=0)
     flags = jnp.isinf(total) & jnp.isfinite(largest)
     # The nearest finite total changes the loss only if the loss needs more than "very large".
-    top = jnp.full_like(total, jnp.finfo(total.dtype).max / 4)
+    top = jnp.full_like(total, min(float(jnp.finfo(v.dtype).max) for v in (total, largest)) / 4)
     return Probe("norm_overflow", flags, (largest,), lambda mask: [jnp.where(mask, top, total)])
+
+
+def _divisor_overflow(
+    eqn: core.JaxprEqn, scope: Scope, operands: Sequence[Value], results: list[Any]
+) -> Probe | None:
+    y, (quotient,) = operands[1], results
+    if not y.moving or not jnp.issubdtype(quotient.dtype, jnp.floating):
+        return None
+    # JAX's own rule is asked, since only some versions square the divisor.
+    divisor = jnp.asarray(y.array)
+    size = lax.optimization_barrier(jnp.abs(divisor))
+    _, slope = jax.jvp(lambda y: size / y, [divisor], [jnp.ones_like(divisor)])
+    flags = jnp.isfinite(divisor) & (slope == 0) & (size > 1)
+    return Probe(
+        "norm_overflow", flags, (divisor,), lambda m: [jnp.where(m, 2 * quotient, quotient)]
+    )
 
 
 def _near_tie(
@@ -254,7 +221,7 @@ def _split_cluster(
 def _rank(eqn: core.JaxprEqn) -> int:
     """`low_rank`'s static k shows only in the k × k core that its rule returns first."""
     inner = (e for scope in scopes(Scope.of(eqn.params["jaxpr"])) for e in scope.jaxpr.eqns)
-    cores = (e.outvars[0].aval.shape[-1] for e in inner if e.primitive.name == "jaxdiff_call")
+    cores = (aval(e.outvars[0]).shape[-1] for e in inner if e.primitive.name == "jaxdiff_call")
     return next(cores, 0)
 
 
@@ -289,6 +256,8 @@ _TESTS: dict[str, Callable[..., Probe | None]] = {
     "scatter": _clamped_gather,
     "dynamic_slice": _clamped_slice,
     "dynamic_update_slice": _clamped_slice,
+    "add": _norm_overflow,
+    "div": _divisor_overflow,
     "reduce_sum": _norm_overflow,
     "dot_general": _norm_overflow,
     "eigh": _near_tie,

@@ -16,6 +16,9 @@ from jaxdiff._jaxpr.walk import Scope
 from jaxdiff._placement.arguments import Arguments
 from jaxdiff._rule.traced import is_inexact, replaced
 
+# XLA's time grows faster than the program. Beyond so many equations, one at a time is quicker.
+LONG = 2000
+
 _NEEDS_VALUES = (
     jax.errors.ConcretizationTypeError,
     jax.errors.NonConcreteBooleanIndexError,
@@ -33,6 +36,7 @@ class Program:
         moving: Whether each operand is differentiated.
         forward: Returns the value. Its equations are marked.
         gradient: Returns the value, then the gradient of each moving operand.
+        refusal: Why JAX cannot differentiate the loss, if so. Then `gradient` is `forward`.
     """
 
     def __init__(
@@ -76,7 +80,11 @@ class Program:
                 ) from error
         self.rewriter = Rewriter()
         self.forward = Scope.of(self.rewriter(self._pure(jaxpr), mark=True))
-        self.gradient = self.differentiated(self.loss)
+        self.refusal: Exception | None = None
+        try:
+            self.gradient = self.differentiated(self.loss)
+        except (NotImplementedError, TypeError, ValueError) as error:
+            self.gradient, self.refusal = self.forward, error
 
     def loss(self, *operands: Any) -> jax.Array:
         return evaluate(self.forward, operands)[0]
@@ -90,7 +98,9 @@ class Program:
         return Scope.of(self.rewriter(jax.make_jaxpr(both)(*self.operands)))
 
     def run(self, scope: Scope) -> list[jax.Array]:
-        """Compiles a program of the operands as a whole, and runs it."""
+        """Runs a program of the operands, compiled as a whole unless it is long."""
+        if is_long(scope):
+            return evaluate(scope, self.operands)
         return jax.jit(lambda *operands: evaluate(scope, operands))(*self.operands)
 
     def _pure(self, jaxpr: Any) -> Any:
@@ -114,6 +124,10 @@ class Program:
         return _compat.without_refs(jax.make_jaxpr(on_copies)(*self.operands))
 
 
+def is_long(scope: Scope) -> bool:
+    return len(scope.jaxpr.eqns) > LONG
+
+
 def _moving(args: Sequence[Any], argnums: Sequence[int]) -> list[bool]:
     if any(not -len(args) <= i < len(args) for i in argnums):
         raise TypeError(
@@ -123,7 +137,12 @@ def _moving(args: Sequence[Any], argnums: Sequence[int]) -> list[bool]:
     chosen = {i % len(args) for i in argnums}
     moving = []
     for i, arg in enumerate(args):
-        floats = [i in chosen and _is_float(leaf) for leaf in jax.tree.leaves(arg)]
+        leaves = jax.tree.leaves(arg) if i in chosen else [None] * len(jax.tree.leaves(arg))
+        floats = list(map(_is_float, leaves))
+        arrays = [f and _is_array(x) for f, x in zip(floats, leaves, strict=True)]
+        # Among options and functions, a Python float is an option too, such as a dropout rate.
+        if any(arrays) and not all(floats):
+            floats = arrays
         if i in chosen and not any(floats):
             raise TypeError(
                 f"explain: argument {i} holds no real or complex floats, so it has no gradient. "

@@ -1,6 +1,5 @@
 """Makes a jaxpr fit to run many times, and marks its equations so that derivatives name them."""
 
-import functools
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,6 +16,7 @@ from jaxdiff._rule.traced import Rule
 
 _PRINTS = ("debug_print", "debug_callback")
 _PRINT_EFFECTS = ("DebugEffect", "OrderedDebugEffect")
+_CALLBACKS = ("io_callback", "pure_callback")
 _MARK = re.compile(r"explain#(\d+)")
 
 
@@ -25,14 +25,16 @@ class Rewriter:
 
     Attributes:
         marked: The equations that have a mark, by its number.
+        pretending: Whether the values are made up, so that no callback may act on or refuse them.
     """
 
     def __init__(self) -> None:
         self.marked: list[core.JaxprEqn] = []
+        self.pretending = False
         self._done: dict[tuple[int, bool], tuple[Any, Any]] = {}
 
     def __call__(self, jaxpr: Any, *, mark: bool = False) -> Any:
-        """Marks go in the name stack, which JAX hands on to all that it derives from an equation."""
+        """Marks go in the name stack, which JAX hands on to whatever it derives."""
         key = id(jaxpr), mark
         if key not in self._done:
             inner = Scope.of(jaxpr).jaxpr
@@ -55,8 +57,8 @@ class Rewriter:
                 type(c).ALWAYS_COPY if c.name == "DONATE_INPUT" else c
                 for c in params["copy_semantics"]
             )
-        elif name == "io_callback" and not isinstance(params["callback"], _Once):
-            params["callback"] = _Once(params["callback"])
+        elif name in _CALLBACKS and not isinstance(params["callback"], _Callback):
+            params["callback"] = _Callback(eqn, self)
         elif name == "jaxdiff_call" and (eqn.effects or (mark and has_users_rule(eqn, None))):
             params["rule"] = self._rule(params["rule"], params["jaxpr"])
         elif name in ("custom_jvp_call", "custom_vjp_call") and mark and has_users_rule(eqn, None):
@@ -114,16 +116,27 @@ def _with_own_lines(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             restore()
 
 
-class _Once:
-    """A host function that answers from memory when it gets the same operands again."""
+class _Callback:
+    """A host function that is not made to repeat its effects, nor to act on made-up values."""
 
-    def __init__(self, callback: Callable[..., Any]) -> None:
-        functools.update_wrapper(self, callback, updated=())
-        self._callback = callback
+    def __init__(self, eqn: core.JaxprEqn, rewriter: Rewriter) -> None:
+        self._callback, self._rewriter = eqn.params["callback"], rewriter
+        self._pure = eqn.primitive.name == "pure_callback"
         self._answers: dict[tuple[bytes, ...], Any] = {}
+        self._avals = eqn.params["result_avals"]
 
     def __call__(self, *args: Any) -> Any:
-        key = tuple(np.asarray(x).tobytes() for x in args)
-        if key not in self._answers:
-            self._answers[key] = self._callback(*args)
-        return self._answers[key]
+        if not self._pure:
+            key = tuple(np.asarray(x).tobytes() for x in args)
+            if key not in self._answers and not self._rewriter.pretending:
+                self._answers[key] = self._callback(*args)
+            return self._answers[key] if key in self._answers else self._blank()
+        try:
+            return self._callback(*args)
+        except Exception:
+            if not self._rewriter.pretending:
+                raise
+            return self._blank()
+
+    def _blank(self) -> list[np.ndarray]:
+        return [np.zeros(aval.shape, aval.dtype) for aval in self._avals]

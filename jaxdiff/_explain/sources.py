@@ -8,36 +8,41 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from jaxdiff._explain.frames import Entry, is_numeric
+from jaxdiff._explain.frames import Entry, aval, is_numeric
 from jaxdiff._explain.loops import grade
 from jaxdiff._jaxpr.evaluate import bind
 from jaxdiff._rule.traced import is_inexact, replaced
 
-ENTRYWISE = frozenset(
+
+def named(primitives: str) -> frozenset[str]:
+    return frozenset(primitives.split())
+
+
+ENTRYWISE = named(
     """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil
     clamp complex conj convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2
     expm1 floor ge gt igamma igamma_grad_a igammac imag integer_pow is_finite le lgamma log log1p
     log2 logistic lt max min mul ne neg nextafter not or polygamma pow real reduce_precision
     regularized_incomplete_beta rem round rsqrt select_n sign sin sinh sqrt square sub tan tanh xor
-    zeta""".split()
+    zeta"""
 )
 
 # Result i is operand i.
-IDENTITIES = frozenset(
+IDENTITIES = named(
     """device_put jaxdiff_reroute name optimization_barrier pvary reshard sharding_constraint
-    stop_gradient""".split()
+    stop_gradient"""
 )
 
 # These pick or move entries, and compute none.
-MOVES = IDENTITIES | frozenset(
+MOVES = IDENTITIES | named(
     """broadcast_in_dim concatenate copy dynamic_slice dynamic_update_slice gather pad reshape rev
-    scatter select_n slice sort split squeeze stack tile top_k transpose unstack""".split()
+    scatter select_n slice sort split squeeze stack tile top_k transpose unstack"""
 )
 
 REDUCTIONS = ("reduce_and", "reduce_or", "reduce_sum", "reduce_prod", "reduce_max", "reduce_min")
-MATRIX_OPS = frozenset(
+MATRIX_OPS = named(
     """cholesky custom_linear_solve eig eigh geqp3 geqrf hessenberg householder_product lu qr schur
-    svd triangular_solve tridiagonal tridiagonal_solve""".split()
+    svd triangular_solve tridiagonal tridiagonal_solve"""
 )
 
 Region = tuple[int | slice, ...] | np.ndarray
@@ -89,7 +94,7 @@ def other_factor(product: Entry, factor: Entry) -> Entry | None:
     if eqn.primitive.name != "dot_general":
         return operands(product)[1 - side]
     contracted = eqn.params["dimension_numbers"][0]
-    at = list(list(_dot(eqn, product))[1 - side].region)
+    at: list[Any] = list(list(_dot(eqn, product))[1 - side].region)
     for mine, theirs in zip(contracted[side], contracted[1 - side], strict=True):
         at[theirs] = factor.at[mine]
     return Entry(product.frame, eqn.invars[1 - side], tuple(at))
@@ -124,9 +129,9 @@ def _broadcast_in_dim(eqn: core.JaxprEqn, entry: Entry) -> Iterator[Source]:
 def _reshape(eqn: core.JaxprEqn, entry: Entry) -> Iterator[Source]:
     x = eqn.invars[0]
     order = eqn.params.get("dimensions") if eqn.primitive.name == "reshape" else None
-    order = order or range(x.aval.ndim)
+    order = order or range(aval(x).ndim)
     flat = np.ravel_multi_index(entry.at, entry.atom.aval.shape) if entry.at else 0
-    at = np.unravel_index(flat, [x.aval.shape[axis] for axis in order])
+    at = np.unravel_index(flat, [aval(x).shape[axis] for axis in order])
     yield Source(x, tuple(int(at[i]) for i in np.argsort(order)))
 
 
@@ -143,15 +148,15 @@ def _slice(eqn: core.JaxprEqn, entry: Entry) -> Iterator[Source]:
 def _concatenate(eqn: core.JaxprEqn, entry: Entry) -> Iterator[Source]:
     axis, at = eqn.params["dimension"], list(entry.at)
     for x in eqn.invars:
-        if 0 <= at[axis] < x.aval.shape[axis]:
+        if 0 <= at[axis] < aval(x).shape[axis]:
             yield Source(x, tuple(at))
-        at[axis] -= x.aval.shape[axis]
+        at[axis] -= aval(x).shape[axis]
 
 
 def _reduction(eqn: core.JaxprEqn, entry: Entry) -> Iterator[Source]:
     x, kept = eqn.invars[0], iter(entry.at)
     axes = eqn.params["axes"]
-    yield Source(x, tuple(slice(None) if a in axes else next(kept) for a in range(x.aval.ndim)))
+    yield Source(x, tuple(slice(None) if a in axes else next(kept) for a in range(aval(x).ndim)))
 
 
 def _dot(eqn: core.JaxprEqn, entry: Entry) -> Iterator[Source]:
@@ -160,17 +165,17 @@ def _dot(eqn: core.JaxprEqn, entry: Entry) -> Iterator[Source]:
     for x, summed, shared in zip(eqn.invars, contracted, batch, strict=False):
         fixed: dict[int, Any] = dict(zip(shared, entry.at, strict=False))
         fixed |= dict.fromkeys(summed, slice(None))
-        yield Source(x, tuple(fixed[a] if a in fixed else next(free) for a in range(x.aval.ndim)))
+        yield Source(x, tuple(fixed[a] if a in fixed else next(free) for a in range(aval(x).ndim)))
 
 
 def _whole(eqn: core.JaxprEqn, entry: Entry) -> Iterator[Source]:
     """Anything in the operands may matter, within one matrix if the equation is a batch of them."""
     shape = entry.atom.aval.shape
-    matrices = [x.aval.shape[:-2] for x in eqn.invars if is_numeric(x) and x.aval.ndim > 2]
+    matrices = [aval(x).shape[:-2] for x in eqn.invars if is_numeric(x) and aval(x).ndim > 2]
     batch = max(matrices, key=len, default=()) if eqn.primitive.name in MATRIX_OPS else ()
     for x in filter(is_numeric, eqn.invars):
-        n = len(batch) if x.aval.shape[: len(batch)] == batch == shape[: len(batch)] else 0
-        yield Source(x, (*entry.at[:n], *[slice(None)] * (x.aval.ndim - n)))
+        n = len(batch) if aval(x).shape[: len(batch)] == batch == shape[: len(batch)] else 0
+        yield Source(x, (*entry.at[:n], *[slice(None)] * (aval(x).ndim - n)))
 
 
 def _by_transposing(eqn: core.JaxprEqn, entry: Entry) -> Iterator[Source]:

@@ -24,8 +24,8 @@ _STEPS = (3e-2, 1e-3, 3e-5, 1e-6)
 
 def warnings(program: Program) -> list[Finding]:
     """The operations that make a finite value or its gradient suspect, in program order."""
-    watch = Watch(program)
-    return list(_Experiments(program, watch).findings()) if watch.sites else []
+    watch = Watch.of(program)
+    return [] if watch is None else list(_Experiments(program, watch).findings())
 
 
 class _Experiments:
@@ -52,10 +52,11 @@ class _Experiments:
         return not abs(float(value) - float(self._value)) <= slack
 
     def _run(self, operands: list[Any], control: Control) -> tuple[Any, int, Records]:
+        self._program.rewriter.pretending = True
         try:
             return self._watch(operands, control._replace(fuel=self._fuel))
-        except (jax.errors.JaxRuntimeError, ValueError):  # The user's own check refused the change.
-            return np.full_like(self._value, np.nan), 0, {}
+        finally:
+            self._program.rewriter.pretending = False
 
     def _visit(
         self, group: int, control: Control, operands: Any = None
@@ -165,10 +166,17 @@ def _cause(site: Site, evidence: tuple[Any, ...]) -> Cause:
             "the gradient use another entry."
         )
         return Cause(site.kind, message, causes.INDEX_HINT)
+    if site.eqn.primitive.name == "div":
+        message = (
+            f"the derivative of a division squares the divisor {shown[0]}, which overflows, so the "
+            "divisor gets a zero gradient."
+        )
+        hint = "Use jaxdiff.divide or jaxdiff.normalize, which never form the square."
+        return Cause(site.kind, message, hint)
     if site.kind == "norm_overflow":
         message = (
-            f"a sum of squares overflows {site.eqn.outvars[0].aval.dtype} (the largest entry is "
-            f"{shown[0]}), so what is divided by it is 0, with a zero gradient."
+            f"a sum of squares overflows (the largest entry is {shown[0]}), so what is divided by "
+            "it is 0, with a zero gradient."
         )
         hint = "Use jaxdiff.norm, normalize or clip_norm, which scale first, or a wider dtype."
         return Cause(site.kind, message, hint)

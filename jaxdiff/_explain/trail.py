@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxdiff._explain import sources
-from jaxdiff._explain.frames import CALLS, LOOPS, Entry, Frame
+from jaxdiff._explain.frames import CALLS, LOOPS, Entry, Frame, aval
 from jaxdiff._explain.loops import INF, NAN, ORDINARY, ZERO, Loop, grade
 from jaxdiff._rule.traced import is_inexact
 
@@ -16,10 +16,10 @@ from jaxdiff._rule.traced import is_inexact
 _PATIENCE = 32
 
 # An op of this kind gives zero if its operand is zero, and for no other reason.
-_KEEP_ZERO = sources.MOVES | frozenset(
+_KEEP_ZERO = sources.MOVES | sources.named(
     """abs add add_any cbrt clamp complex conj conv_general_dilated convert_element_type cumsum div
     dot_general expm1 imag integer_pow log1p max min mul neg pow real reduce_max reduce_min
-    reduce_prod reduce_sum scatter-add sin sinh sqrt square tanh""".split()
+    reduce_prod reduce_sum scatter-add sin sinh sqrt square tanh"""
 )
 
 _SPREADS = ("broadcast_in_dim", "convert_element_type", "reshape", "squeeze")
@@ -33,13 +33,19 @@ def bad_source(entry: Entry) -> Entry | None:
     for wanted in (NAN, INF):
         found = [e for part in parts if (e := sources.first(entry, part, wanted)) is not None]
         if found:
-            # The earliest, so that a running total leads to the first bad term and not the last.
-            bad = min(found, key=lambda e: e.position or (len(e.frame.scope.jaxpr.eqns), 0))
+            bad = min(found, key=_age) if len(found) > 1 else found[0]
             # Libraries pass a NaN on as `where(isnan(x), nan, y)`.
             if entry.op == "select_n" and _is_constant(bad):
                 return _tested(sources.operands(entry)[0]) or bad
             return bad
     return None
+
+
+def _age(entry: Entry) -> tuple[int, ...]:
+    """Oldest first, so that a running total leads to its first bad term and not to its last."""
+    if entry.position is None:
+        return (2,)
+    return entry.atom not in entry.frame.inherited(), *entry.position
 
 
 def _is_constant(entry: Entry) -> bool:
@@ -98,7 +104,9 @@ def trail(entry: Entry, source: Callable[[Entry], Entry | None]) -> Iterator[Ent
             yield current
             return
         if eqn is None:
-            current = _leave(current, position[1], visits)
+            frame, current = current.frame, _leave(current, position[1], visits)
+            if current is None:
+                yield _whole_loop(frame, position[1])
         elif (inner := _enter(current, position[1])) is not None:
             current = inner
         else:
@@ -120,6 +128,13 @@ def _enter(entry: Entry, slot: int) -> Entry | None:
     elif eqn.primitive.name not in (*CALLS, "cond"):
         return None
     return _result(frame.inside(eqn, step), slot, at, entry.grade)
+
+
+def _whole_loop(frame: Frame, slot: int) -> Entry:
+    """Stands for a loop in which the walk has lost its way."""
+    assert frame.parent is not None and frame.loop is not None
+    var = frame.loop.eqn.outvars[slot - frame.loop.layout.consts]
+    return Entry(frame.parent, var, (0,) * aval(var).ndim)
 
 
 def _result(frames: Iterator[Frame], slot: int, at: tuple[int, ...], wanted: int) -> Entry | None:
@@ -144,17 +159,16 @@ def _leave(entry: Entry, slot: int, visits: dict[Loop, set]) -> Entry | None:
     step, wanted, seen = frame.step, entry.grade, visits[loop]
     if is_inexact(entry.atom.aval):
         since = int(np.asarray(state.since[slot])[at])
-        # An entry that the walk meets twice hands its grade on to itself, so skip to its first.
-        if any(visit[1:] == (slot, at) for visit in seen):
-            step = since
-        elif len(seen) >= _PATIENCE and wanted != ZERO:
+        if len(seen) >= _PATIENCE and wanted != ZERO:
             step = since
             if (start := int(state.clean[slot]) + 1) < since:
                 earlier = next(parent.inside(eqn, start - 1))
                 found = grade(np.asarray(earlier[earlier.scope.jaxpr.outvars[slot]])) == wanted
                 if found.any():
                     step, at = start, sources.unravel(found.argmax(), found)
-    if len(seen) > 8 * _PATIENCE and (wanted == ZERO or not is_inexact(entry.atom.aval)):
+        elif any(visit[1:] == (slot, at) for visit in seen):
+            step = since  # An entry that the walk meets twice hands its grade on to itself.
+    if len(seen) > (8 if wanted >= INF else 1) * _PATIENCE:
         return None
     seen.add((frame.step, slot, at))
     if step == 0:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,10 +12,11 @@ from jax import lax
 from jax.extend import core
 
 from jaxdiff._explain import names, probes
+from jaxdiff._explain.facts import Value, described
 from jaxdiff._explain.frames import CALLS, RULES
 from jaxdiff._explain.loops import FOREVER, Layout, where_running, while_loop
-from jaxdiff._explain.probes import Probe, Value
-from jaxdiff._explain.program import Program
+from jaxdiff._explain.probes import Probe
+from jaxdiff._explain.program import LONG, Program
 from jaxdiff._jaxpr.evaluate import bind, evaluate
 from jaxdiff._jaxpr.source import locate
 from jaxdiff._jaxpr.walk import Scope, scopes
@@ -56,13 +57,30 @@ Records = dict[int, Record]
 
 
 class Watch:
-    """The instrumented loss."""
+    """The instrumented loss. If `lines` is given, only the probes of those groups are in it."""
 
-    def __init__(self, program: Program) -> None:
+    _traced: jax.stages.Traced
+
+    def __init__(self, program: Program, lines: Container[Any] | None = None) -> None:
         self.sites: list[Site] = []
         self._groups: dict[Any, int] = {}
-        self._program = program
-        self._traced = jax.jit(self._trace).trace(program.operands, np.array(Control(), np.int32))
+        self._program, self._lines = program, lines
+
+    @classmethod
+    def of(cls, program: Program) -> "Watch | None":
+        """A watch that is ready to run, or `None` if it is clear that nothing is suspect."""
+        lines = None
+        if sum(len(scope.jaxpr.eqns) for scope in scopes(program.forward)) > LONG // 4:
+            # Thousands of probes would take far longer to compile than to run once.
+            screen = cls(program)
+            _, _, records = screen._trace(program.operands, None)
+            flagged = {screen.sites[i].group for i, r in records.items() if int(r.tick) != FOREVER}
+            lines = {line for line, group in screen._groups.items() if group in flagged}
+            if not lines:
+                return None
+        watch = cls(program, lines)
+        watch._traced = jax.jit(watch._trace).trace(program.operands, np.array(Control(), np.int32))
+        return watch if watch.sites else None
 
     def __call__(self, operands: list[Any], control: Control) -> tuple[Any, int, Records]:
         """The value, the last tick, and the record of each site that has one."""
@@ -75,8 +93,9 @@ class Watch:
     def _compiled(self) -> Any:
         return self._traced.lower().compile()
 
-    def _trace(self, operands: list[Any], control: jax.Array) -> tuple[Any, Any, Records]:
-        self._control = Control(*control)
+    def _trace(self, operands: list[Any], control: jax.Array | None) -> tuple[Any, Any, Records]:
+        self._control = Control() if control is None else Control(*control)
+        self._screening = control is None
         self._tick: Any = jnp.int32(0)
         self._rows: tuple[Any, ...] = ()
         self._records: Records = {}
@@ -101,11 +120,20 @@ class Watch:
         results = bind(eqn, [x.array for x in operands])
         with _lenient():
             if (found := probes.probe(eqn, scope, operands, results)) is not None:
-                results = self._visit(found, eqn, scope)
-        return [probes.described(eqn, scope, operands, x) for x in results]
+                results = self._visit(found, eqn, scope) or results
+            return [described(eqn, scope, operands, x) for x in results]
 
     def _visit(self, found: Probe, eqn: core.JaxprEqn, scope: Scope) -> list[Any]:
-        group = self._groups.setdefault((found.kind, locate(eqn, scope)), len(self._groups))
+        """Records a probe, and returns the disturbed results if there can be any."""
+        line = found.kind, locate(eqn, scope)
+        if self._lines is not None and line not in self._lines:
+            return []
+        group = self._groups.setdefault(line, len(self._groups))
+        if self._screening:
+            tick = jnp.where(found.flags.any(), jnp.int32(0), FOREVER)
+            self._records[len(self.sites)] = Record(tick, (), (), ())
+            self.sites.append(Site(found.kind, eqn, scope, group))
+            return []
         control, flags, tick = self._control, found.flags, self._tick
         seen = (tick >= control.start) & (flags.any() | (control.force == 1))
         evidence = tuple(jnp.broadcast_to(x, flags.shape) for x in found.evidence)
@@ -122,7 +150,8 @@ class Watch:
     def _staged(self, scope: Scope, like: Sequence[Value], row: bool) -> tuple[Any, Records]:
         """Traces a body or a branch once, since its records are known only after that.
 
-        Returns a function of `(tick, row, arrays)` to `(tick, records, results)`, and blank records.
+        Returns a function of `(tick, row, arrays)` to `(tick, records, results)`, and a blank
+        for each record.
         """
 
         def staged(tick: Any, index: Any, arrays: list[Any]) -> tuple[Any, Records, list[Any]]:
@@ -213,7 +242,7 @@ class Watch:
             return results
         patches = evaluate(narrow, arrays)
         with _lenient():
-            return self._visit(probes.patch(index, results, patches, ()), eqn, scope)
+            return self._visit(probes.patch(index, results, patches, ()), eqn, scope) or results
 
 
 def _value(x: Any) -> Value:

@@ -127,7 +127,8 @@ def library_calls(eqn: core.JaxprEqn | None, scope: Scope | None) -> Iterator[Co
     """The library functions between an equation and the user's nearest line, innermost first."""
     while True:
         traceback = None if eqn is None else eqn.source_info.traceback
-        for code in () if traceback is None else traceback.raw_frames()[0]:
+        codes: list[CodeType] = [] if traceback is None else traceback.raw_frames()[0]
+        for code in codes:
             author = author_of(code)
             if author is Author.USER:
                 return
