@@ -39,8 +39,7 @@ def invariant_pair(
     a: jax.Array, k: int | None, *, span_only: bool = False
 ) -> tuple[jax.Array, jax.Array]:
     """Returns M and Q for the `k` eigenvalues of largest magnitude, or for all, ascending."""
-    a = hermitian_part(a)
-    w, v = constant_eigh(a)
+    w, v = constant_eigh(hermitian_part(a))
     if k is not None:
         # Of ±λ the positive one comes first, however they were rounded.
         tolerance = tie_tolerance(w, len(w))
@@ -64,7 +63,7 @@ def _perturbed_fwd(k: int, span_only: bool, a: jax.Array, w: jax.Array, v: jax.A
 
 
 def _perturbed_bwd(k: int, span_only: bool, residuals: Any, cotangents: Any) -> Any:
-    # ∂A = (X + Q ∂M) Qᴴ, where X M − A X = ∂Q. The caller takes its Hermitian part.
+    # ∂A is the Hermitian part of (X + Q ∂M) Qᴴ, where X M − A X = ∂Q.
     a, m, q, w, dropped = conjugated(residuals)
     by_m, by_motion = cotangents
     weights = inverse_gaps(w[None, :k] - w[:, None], tie_tolerance(w, len(w)))
@@ -72,7 +71,7 @@ def _perturbed_bwd(k: int, span_only: bool, residuals: Any, cotangents: Any) -> 
 
     def operator(motion: Motion) -> Motion:
         x = join(q, motion)
-        return split(q, product(x, m) - product(a, x))
+        return split(q, product(x, m) - product(hermitian_part(a), x))
 
     def solve(b: Motion) -> Motion:
         outside = b.outside
@@ -81,8 +80,11 @@ def _perturbed_bwd(k: int, span_only: bool, residuals: Any, cotangents: Any) -> 
         return Motion(weighted(b.inside, rotating), outside)
 
     inside, outside = solve_hermitian(operator, solve, by_motion)
-    x = join(q, Motion(jnp.where(rotating == 0, by_m, inside), outside))
-    return product(x, adjoint(q)), None, None
+    # Taken any later, the Hermitian part would let a small gap blow rounding up into a stretch of
+    # the vectors. Unlike a rotation that is no change of gauge, and in a loop it grows.
+    inside = hermitian_part(jnp.where(rotating == 0, by_m, inside))
+    by_a = product(join(q, Motion(inside, outside)), adjoint(q))
+    return by_a if outside is None else hermitian_part(by_a), None, None
 
 
 _perturbed.defvjp(_perturbed_fwd, _perturbed_bwd)

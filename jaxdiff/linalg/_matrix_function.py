@@ -98,10 +98,11 @@ def _apply(fun: ScalarFunction, params: list[Any], a: jax.Array) -> jax.Array:
 def _is_noise(a: jax.Array, w: jax.Array, v: jax.Array) -> jax.Array:
     """Which eigenvalues cannot be told from zero.
 
-    A tiny one is real if its vector lies where the matrix is as tiny, as in diag(1, 1e-20). For a
-    semidefinite matrix, `reach` bounds both the eigenvalue and the terms that cancel in it.
+    A tiny one is real, as in diag(1, 1e-20), if vᴴ A v confirms it and stands clear of the terms
+    that cancel in that sum. `reach` bounds those terms.
     """
-    reach = product(jnp.sqrt(jnp.abs(jnp.diagonal(a))), jnp.abs(v)) ** 2
-    size = jnp.abs(w)
-    resolved = (size > resolution(w.dtype, len(w)) * reach) & (size <= 2 * reach)
+    rows = jnp.max(jnp.abs(a), axis=1, initial=0)
+    reach, size = product(jnp.sqrt(rows), jnp.abs(v)) ** 2, jnp.abs(w)
+    confirmed = jnp.abs(jnp.sum(v.conj() * product(a, v), axis=0).real - w) < size / 8
+    resolved = confirmed & (size > resolution(w.dtype, len(w)) * reach)
     return (size <= tie_tolerance(w, len(w))) & ~resolved

@@ -108,35 +108,30 @@ def expected(fun, curves):
 
 
 @functools.cache
-def _differentiated(fun, order):
-    def run(a, d, c):
+def _differentiated(fun):
+    def run(a, d, c, *args):
         def along(t):
             t = t.astype(a.dtype)
-            results = fun(a + t * d + t * t * c)
+            results = fun(a + t * d + t * t * c, *args)
             y = flat(jax.tree.map(lambda x: x.astype(complex), results), jnp)
             return jnp.stack([y.real, y.imag])
 
         zero = jnp.zeros((), a.real.dtype)
-        if order == 1:
-            found = [along(zero), jax.jacrev(along)(zero)]
-        else:
-            first, second = jax.jvp(jax.jacrev(along), (zero,), (zero + 1,))
-            found = [along(zero), first, second]
-        found = jnp.stack([x.astype(float) for x in found])
+        slope = jax.jacrev(lambda t: (along(t),) * 2, has_aux=True)
+        (first, value), (second, _) = jax.jvp(slope, (zero,), (zero + 1,))
+        found = jnp.stack([x.astype(float) for x in (value, first, second)])
         return jax.lax.complex(found[:, 0], found[:, 1])
 
     return quick_jit(run)
 
 
-def errors(fun, oracle, curves, dtype, order=2):
-    """For each curve and order, the largest error relative to the size of the oracle's results."""
-    run = _differentiated(fun, order)
-    found = np.array([run(*(rounded(x, dtype) for x in each)) for each in curves])
-    wanted = expected(oracle, curves)[:, : order + 1]
-    return np.abs(found - wanted).max(axis=2) / np.abs(wanted).max(axis=2)
+def assert_matches(fun, oracle, curves, dtype, *args, ulps=200):
+    """Compares the value and two derivatives on each curve, relative to their largest entries.
 
-
-def assert_matches(fun, oracle, curves, dtype, order=2, ulps=200):
-    """`ulps` bounds the error in units of the dtype's precision, for all orders or for each."""
-    found = errors(fun, oracle, curves, dtype, order) / np.finfo(dtype).eps
-    assert np.all(found <= ulps), np.array2string(found, precision=0, suppress_small=True)
+    `ulps` bounds the error in units of the dtype's precision, for all orders or for each.
+    """
+    run = _differentiated(fun)
+    found = np.array([run(*(rounded(x, dtype) for x in each), *args) for each in curves])
+    wanted = expected(oracle, curves)
+    errors = np.abs(found - wanted).max(axis=2) / np.abs(wanted).max(axis=2) / np.finfo(dtype).eps
+    assert np.all(errors <= ulps), np.array2string(errors, precision=0)

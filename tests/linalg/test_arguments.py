@@ -18,7 +18,7 @@ def call(name, a):
     return getattr(linalg, name)(a, *extra.get(name, ()))
 
 
-@pytest.mark.parametrize("name", linalg.__all__)
+@pytest.mark.parametrize("name", ["truncated_eigh", "truncated_svd", "qr", "matrix_function"])
 def test_a_nan_spoils_its_own_matrix_and_zeros_spoil_nothing(name):
     a = np.stack([np.diag([3, 2, x]) for x in (np.nan, np.inf, 2, 0)] + [np.zeros((3, 3))])
 

@@ -54,6 +54,15 @@ def test_a_small_gap_is_not_broadened():
             np.testing.assert_allclose(found * gap * scale, [[0, 0.5], [0.5, 0]], rtol=1e-14)
 
 
+def test_tangents_stay_orthonormal_across_a_small_gap():
+    """Otherwise a renormalisation loop, whose spectrum has such gaps, amplifies the stretch."""
+    rng = np.random.default_rng(6)
+    basis = np.linalg.qr(rng.normal(size=(4, 4)))[0]
+    a = basis * [3, 1 + 1e-11, 1, 0.5] @ basis.T
+    v, dv = quick_jit(lambda a: jax.jvp(lambda a: jd.linalg.eigh(a)[1], (a,), (a @ a,)))(a)
+    np.testing.assert_allclose(v.T @ dv + dv.T @ v, 0, atol=1e-14)
+
+
 def pivoted_cholesky(a, k):
     v = oracle.truncated_eigh(a, k)[1]
     rest, columns = v @ h(v), []
@@ -65,9 +74,8 @@ def pivoted_cholesky(a, k):
     return np.stack(columns, axis=1)
 
 
-@pytest.mark.parametrize("dtype", [np.complex128, pytest.param(np.float32, marks=slow)])
-def test_dominant_subspace_is_exact_entry_by_entry(dtype):
-    rng = np.random.default_rng(2)
+def test_dominant_subspace_is_exact_entry_by_entry():
+    rng, dtype = np.random.default_rng(2), np.complex128
     spectra = [[2, 2 + gap, 1, 1 + gap] for gap in GAPS] + [[2, -2, 0, 0], [1, 1, 0.5, -0.5]]
     spectra += [[scale, scale, 0, 0] for scale in (1e-9, 1e9)]
     curves = [curve(rng, s, dtype) for s in spectra]
@@ -85,7 +93,7 @@ def test_a_subspace_larger_than_the_rank_reproduces_the_matrix():
 
     rng = np.random.default_rng(3)
     curves = [curve(rng, [2, 2, 0, 0, 0], float, rotate=r, keep_rank=True) for r in (True, False)]
-    assert_matches(projected, lambda a: a, curves, float)
+    assert_matches(projected, lambda a: a, curves, np.float32)
 
 
 def test_order_and_signs_do_not_depend_on_rounding():

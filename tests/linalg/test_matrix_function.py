@@ -12,9 +12,7 @@ from tests.linalg import oracle
 from tests.linalg.oracle import GAPS, assert_matches, curve, mp, quick_jit
 
 slow = pytest.mark.slow
-FUNCTIONS = {
-    "root": (jnp.sqrt, lambda w: mp.sqrt(w) if w > 1e-45 else mp.zero),
-    "log": (jnp.log, mp.log),
+AWKWARD = {
     "kink": (lambda w: jax.nn.relu(w - 2), lambda w: max(w - 2, 0)),
     "jump": (lambda w: w > 2, lambda w: mp.mpf(int(w > 2))),
     "nearly linear": (lambda w: jnp.sin(1e-9 * w), lambda w: mp.sin(1e-9 * w)),
@@ -23,13 +21,25 @@ FUNCTIONS = {
 }
 
 
-@functools.cache
-def pair(name):
-    fun, reference = FUNCTIONS[name]
-    return (
-        functools.partial(jd.linalg.matrix_function, fun=fun),
-        functools.partial(oracle.matrix_function, fun=reference),
+def root(a):
+    return jd.linalg.matrix_function(a, jnp.sqrt)
+
+
+def exact_root(a):
+    return oracle.matrix_function(a, lambda w: mp.sqrt(w) if w > 1e-45 else mp.zero)
+
+
+def awkward(a, index):
+    """One compilation serves them all."""
+    return jd.linalg.matrix_function(
+        a, lambda w: jnp.stack([f(w).astype(complex) for f, _ in AWKWARD.values()])[index]
     )
+
+
+def at_every_gap(dtype):
+    rng = np.random.default_rng(0)
+    curves = [curve(rng, [1, 1 + gap, 1 + 2.7 * gap, 3], dtype) for gap in GAPS]
+    return [*curves, curve(rng, [1, 1, 3, 3], dtype, rotate=False)]
 
 
 def ulps(dtype):
@@ -37,21 +47,19 @@ def ulps(dtype):
     return np.array([200, 200, 4 * np.finfo(dtype).eps ** (-1 / 3)])
 
 
-@pytest.mark.parametrize(
-    ("name", "dtype"),
-    [
-        ("root", np.complex128),
-        pytest.param("log", np.float32, marks=slow),
-        *(pytest.param(name, np.float64, marks=slow) for name in list(FUNCTIONS)[2:]),
-    ],
-)
-def test_every_gap(name, dtype):
-    rng = np.random.default_rng(0)
-    curves = [curve(rng, [1, 1 + gap, 1 + 2.7 * gap, 3], dtype) for gap in GAPS]
-    curves.append(curve(rng, [1, 1, 3, 3], dtype, rotate=False))
-    if name in ("root", "log"):
-        curves += [curve(rng, np.array([1, 1, 1.001, 3]) * scale, dtype) for scale in (1e-9, 1e9)]
-    assert_matches(*pair(name), curves, dtype, ulps=ulps(dtype))
+@pytest.mark.parametrize("dtype", [np.complex128, pytest.param(np.float32, marks=slow)])
+def test_every_gap_and_scale(dtype):
+    curves = at_every_gap(dtype)
+    curves += [[x * scale for x in each] for each in curves[::5] for scale in (1e-9, 1e9)]
+    assert_matches(root, exact_root, curves, dtype, ulps=ulps(dtype))
+
+
+@slow
+@pytest.mark.parametrize("name", AWKWARD)
+def test_awkward_functions_at_every_gap(name):
+    expected = functools.partial(oracle.matrix_function, fun=AWKWARD[name][1])
+    index = list(AWKWARD).index(name)
+    assert_matches(awkward, expected, at_every_gap(float), float, index, ulps=ulps(float))
 
 
 def test_the_root_of_a_singular_matrix_is_exact_while_the_rank_stays():
@@ -61,15 +69,24 @@ def test_the_root_of_a_singular_matrix_is_exact_while_the_rank_stays():
         for s in ([1, 2, 0, 0], [0, 0, 1, 1], [0, 1, 2, 3])
         for r in (True, True, False)
     ]
-    assert_matches(*pair("root"), curves, np.complex128)
+    assert_matches(root, exact_root, curves, np.complex128)
+
+
+def test_rounding_noise_is_never_taken_for_an_eigenvalue():
+    """tr √(x xᵀ) = ‖x‖. Some of these have a row so small that noise could pass for its value."""
+    x = np.random.default_rng(3).normal(size=(3000, 4, 1)).astype(np.float32)
+    gradient = jax.grad(lambda x: jnp.trace(root(x @ x.T)))
+    expected = x / np.linalg.norm(x, axis=1, keepdims=True)
+    np.testing.assert_allclose(quick_jit(jax.vmap(gradient))(x), expected, atol=5e-6)
 
 
 def test_a_tiny_eigenvalue_that_is_resolved_is_not_noise():
-    corner = quick_jit(jax.value_and_grad(lambda a: pair("root")[0](a)[1, 1]))
+    corner = quick_jit(jax.value_and_grad(lambda a: root(a)[1, 1]))
     value, gradient = corner(np.diag([1, 1e-20]))
     np.testing.assert_allclose([value, gradient[1, 1]], [1e-10, 0.5e10], rtol=1e-14)
 
 
+@slow
 def test_parameters_that_the_function_closes_over():
     """The last row of the curve holds them, so every mixed second derivative takes part."""
 

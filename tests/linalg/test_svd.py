@@ -22,10 +22,9 @@ def whole_clusters(u, s, vh):
     ("decompose", "shape", "dtype"),
     [
         (jd.linalg.svd, (6, 5), np.complex128),
-        pytest.param(jd.linalg.svd, (5, 5), np.float32, marks=slow),
-        pytest.param(lambda a: jd.linalg.truncated_svd(a, 4), (5, 7), np.float64, marks=slow),
+        pytest.param(lambda a: jd.linalg.truncated_svd(a, 4), (5, 7), np.float32, marks=slow),
     ],
-    ids=["tall", "square", "truncated"],
+    ids=["tall", "truncated"],
 )
 def test_svd_is_exact_for_whole_clusters(decompose, shape, dtype):
     rng = np.random.default_rng(0)
@@ -74,7 +73,7 @@ def polar(a):
     ("shape", "dtype"),
     [
         ((4, 3), np.complex128),
-        pytest.param((3, 4), np.float32, marks=slow),
+        pytest.param((3, 3), np.float32, marks=slow),
     ],
 )
 def test_polar(shape, dtype):

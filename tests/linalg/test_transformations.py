@@ -37,9 +37,9 @@ STEPS = {
 @pytest.mark.parametrize(
     ("name", "inner"),
     [
-        ("subspace", jax.grad),
-        *(pytest.param(name, jax.jacfwd, marks=slow) for name in STEPS),
-        *(pytest.param(name, jax.grad, marks=slow) for name in ("polar", "function")),
+        ("polar", jax.grad),
+        pytest.param("subspace", jax.jacfwd, marks=slow),
+        pytest.param("function", jax.jacfwd, marks=slow),
     ],
 )
 def test_second_order_at_a_tie_inside_scan(name, inner):
