@@ -81,6 +81,8 @@ class Rule:
         self._derivatives: TraceCache[Derivative] = TraceCache()
         self._batched: TraceCache[Rule] = TraceCache()
         self.primal = self._trace(fun, args, "The function")
+        # For each leading axis of the results that `vmap` made, that axis in each argument.
+        self.mapped_axes: list[tuple[int | None, ...]] = []
 
     def __repr__(self) -> str:
         return self.name
@@ -95,7 +97,11 @@ class Rule:
     def batched(self, args: Sequence[Any], **vmap_options: Any) -> "Rule":
         def trace() -> Rule:
             fun = jax.vmap(jaxpr_as_fun(self.primal), **vmap_options)
-            return Rule(self.name, fun, jax.vmap(self._with_vjp, **vmap_options), args)
+            rule = Rule(self.name, fun, jax.vmap(self._with_vjp, **vmap_options), args)
+            outer = vmap_options["in_axes"]
+            inner = (tuple(map(_shifted, axes, outer)) for axes in self.mapped_axes)
+            rule.mapped_axes = [outer, *inner]
+            return rule
 
         return self._batched.get(tuple(vmap_options.items()), args, trace)
 
@@ -157,6 +163,10 @@ def is_mutable(value: Any) -> bool:
 
 def is_inexact(x: Any) -> bool:
     return jnp.issubdtype(x.dtype, jnp.inexact)
+
+
+def _shifted(axis: int | None, inserted: int | None) -> int | None:
+    return axis if axis is None or inserted is None else axis + (axis >= inserted)
 
 
 def _cast(cotangent: jax.Array, dtype: np.dtype) -> jax.Array:

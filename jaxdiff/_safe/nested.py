@@ -4,12 +4,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from jaxdiff import _compat
 from jaxdiff._jaxpr.evaluate import context_of
 from jaxdiff._safe.build import Builder, bodies
 from jaxdiff._safe.program import Program, Step
+from jaxdiff._sharding import broadcast_like
 
 Run = Callable[[Program, Sequence[Any]], list[Any]]
 
@@ -95,9 +97,18 @@ def shard_map(
 def _while(step: Step, run: Run, operands: Sequence[Any]) -> list[Any]:
     n, m = step.params["cond_nconsts"], step.params["body_nconsts"]
     test, body = step.bodies
+
+    def goes_on(carry: list[Any]) -> Any:
+        return run(test, [*operands[:n], *carry])[0]
+
+    def advance(carry: list[Any]) -> list[Any]:
+        results = run(body, [*operands[n : n + m], *carry])
+        if not test.outputs[0].shape:
+            return results
+        # Under `vmap` the loop runs until every row has finished, and finished rows stand still.
+        rows = goes_on(carry)
+        masks = [broadcast_like(rows, jax.typeof(x), range(rows.ndim)) for x in carry]
+        return list(map(lax.select, masks, results, carry))
+
     with context_of(step.eqn):
-        return lax.while_loop(
-            lambda carry: run(test, [*operands[:n], *carry])[0],
-            lambda carry: run(body, [*operands[n : n + m], *carry]),
-            list(operands[n + m :]),
-        )
+        return lax.while_loop(lambda c: jnp.any(goes_on(c)), advance, list(operands[n + m :]))

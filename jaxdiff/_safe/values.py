@@ -97,7 +97,9 @@ class Values:
 
         if step.name == "remat2" and self._frozen:
             return run(step.bodies[0], operands)
-        if step.bodies or (step.has_effects and step.name == "shard_map"):
+        eqn = step.eqn
+        is_extended = len(operands) + len(step.results) > len(eqn.invars) + len(eqn.outvars)
+        if is_extended or (step.has_effects and (step.bodies or step.name == "shard_map")):
             return nested.rebuilt(step, run, operands, Builder())
         if not step.has_effects:
             return apply(step, operands)

@@ -128,11 +128,6 @@ RULES = {
     "clip_norm": lambda w, x: jd.clip_norm(x, w[0, 0] ** 2, axis=1),
     "masked.softmax": lambda w, x: jd.masked.softmax(x * w[:1], True),
     "masked.std": lambda w, x: x * jd.masked.std(x * w[:1], True, 1, keepdims=True),
-    "linalg.eigh": lambda w, x: jd.linalg.truncated_eigh(outer(w, x), 1)[1][..., 0],
-    "linalg.polar": lambda w, x: jd.linalg.polar(outer(w, x) @ w)[0][:, 0],
-    "linalg.matrix_function": lambda w, x: jd.linalg.matrix_function(
-        outer(w, x), lambda s: jnp.cos(w[0, 0] * s)
-    )[:, 0],
     "optax": lambda w, x: x * optax.softmax_cross_entropy(x @ w, jax.nn.softmax(x))[:, None],
 }
 LAYERS = ENTRYWISE | MOVEMENT | REDUCTIONS | PRODUCTS | CONTROL | RULES

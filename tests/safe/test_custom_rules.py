@@ -93,3 +93,33 @@ def test_an_unknown_primitive_behaves_as_in_plain_jax():
     before = jd.safe(lambda x: double.bind(jnp.sqrt(x))[1])
     found = jax.jit(lambda x: (jax.grad(after)(x), jax.grad(before)(x)))(x)
     np.testing.assert_allclose(found, [[0, 8**-0.5], [np.nan, 0.5]])
+
+
+def settle(a, w):
+    step = lambda h: jnp.tanh(h @ a / 9 + w)  # noqa: E731
+    return jd.optimize.fixed_point(step, jnp.zeros_like(a), tol=1e-14).value
+
+
+OUR_OPS = {
+    "eigh": lambda a, w: jd.linalg.eigh(a)[1],
+    "truncated_svd": lambda a, w: jd.linalg.truncated_svd(a, 1)[0][:, 1:],
+    "qr": lambda a, w: jd.linalg.qr(a)[0],
+    "polar": lambda a, w: jd.linalg.polar(a)[1],
+    "matrix_function": lambda a, w: jd.linalg.matrix_function(a, lambda s: jnp.cos(w * s))[:, :1],
+    "fixed_point": jax.vmap(settle, (0, None)),
+}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[] if n == "qr" else pytest.mark.slow) for n in OUR_OPS]
+)
+def test_a_dead_matrix_adds_nothing_through_our_decompositions_and_solvers(name):
+    batch = np.random.default_rng(0).normal(size=(3, 2, 2))
+    batch[1] = np.nan
+
+    def losses(w):
+        return jnp.sin(OUR_OPS[name](jnp.sin(w * batch), w)).sum((1, 2))
+
+    value_and_grad = jax.jit(jax.value_and_grad(jd.safe(lambda w: jnp.nansum(losses(w)))))
+    (below, _), (_, slope), (above, _) = (value_and_grad(0.7 + h) for h in (-1e-6, 0, 1e-6))
+    np.testing.assert_allclose(slope, (above - below) / 2e-6, rtol=1e-7, equal_nan=False)

@@ -117,6 +117,12 @@ def test_a_while_loop_is_repaired_inside():
     np.testing.assert_allclose(jax.jit(jax.jacfwd(jd.safe(fun)))(X), [0, 0.5])
 
 
+def test_rows_of_a_mapped_while_loop_stop_on_their_own():
+    halved = jax.vmap(lambda x: lax.while_loop(lambda x: x > 1, lambda x: x / 2, x))
+    found = jax.jit(lambda x: jax.jvp(jd.safe(halved), (x,), (jnp.ones(2),)))(np.array([1.5, 6]))
+    np.testing.assert_array_equal(found, [[0.75, 0.75], [0.5, 0.125]])
+
+
 @pytest.mark.parametrize(
     "around",
     [

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from jax import lax
 
 from jaxdiff._safe.activity import Reach
-from jaxdiff._safe.cuts import cut, filled, reroute
+from jaxdiff._safe.cuts import cut, reroute
 from jaxdiff._safe.masks import ALL, Mask
 from jaxdiff._safe.program import Step
 from jaxdiff._safe.values import apply
@@ -74,22 +74,24 @@ def cutting(step: Step, live: Sequence[Mask], confines: bool = False) -> Flow:
     """For a step whose own derivative drops entries by multiplying them with zero."""
 
     def run(operands: Sequence[Any]) -> list[Any]:
-        triples = zip(step.operands, operands, live, strict=True)
-        return apply(step, [cut(x, mask) if node.varies else x for node, x, mask in triples])
+        return apply(step, cut_all(step, operands, live))
 
     return Flow(live, confines, run, range(len(live)))
 
 
-def with_stand_ins(
-    step: Step, operands: Sequence[Any], kept: Sequence[Mask], fill: float
-) -> list[Any]:
-    """Evaluates a step, but differentiates it with `fill` in place of all but the `kept` entries.
+def cut_all(step: Step, operands: Sequence[Any], masks: Sequence[Mask]) -> list[Any]:
+    triples = zip(step.operands, operands, masks, strict=True)
+    return [cut(x, mask) if node.varies else x for node, x, mask in triples]
+
+
+def with_stand_ins(step: Step, operands: Sequence[Any], stand_ins: Sequence[Any]) -> list[Any]:
+    """Evaluates a step, but differentiates it at `stand_ins`, whose dead entries are harmless.
 
     The derivative in one operand multiplies by the others, and a zero cotangent would not cancel
     a NaN there.
     """
-    triples = list(zip(step.operands, operands, kept, strict=True))
-    values = apply(step, [lax.stop_gradient(x) if node.varies else x for node, x, _ in triples])
-    carriers = apply(step, [filled(x, mask, fill) for _, x, mask in triples])
+    pairs = zip(step.operands, operands, strict=True)
+    values = apply(step, [lax.stop_gradient(x) if node.varies else x for node, x in pairs])
+    carriers = apply(step, stand_ins)
     results = zip(step.results, values, carriers, strict=True)
     return [reroute(value, carrier) if node.varies else value for node, value, carrier in results]

@@ -7,7 +7,7 @@ does. So an entry is dead only if both the code and the rule leave it out.
 import dataclasses
 import functools
 from collections.abc import Sequence
-from itertools import compress
+from itertools import compress, repeat
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -19,10 +19,11 @@ from jaxdiff._jaxpr.walk import Scope, scopes
 from jaxdiff._rule import primitives, traced
 from jaxdiff._safe.activity import Reach
 from jaxdiff._safe.build import Builder, input_like
-from jaxdiff._safe.cuts import cut
+from jaxdiff._safe.cuts import filled
 from jaxdiff._safe.masks import ALL, NONE, Mask, union
 from jaxdiff._safe.program import Node, Program, Step
-from jaxdiff._safe.rules.base import Flow, Rule, cutting, with_stand_ins
+from jaxdiff._safe.rules.base import Flow, Rule, cut_all, cutting, with_stand_ins
+from jaxdiff._safe.rules.mapped import MappedRows
 from jaxdiff._safe.traits import RULE_CALLS, is_layer_relu
 from jaxdiff._safe.values import Later
 
@@ -41,6 +42,8 @@ class _Derivative:
     program: Program | None
     # Whether every entry keeps to itself, in the code and in the rule.
     is_entrywise: bool
+    # A callback could reject a made-up stand-in, or cost as much again.
+    calls_back: bool = False
 
 
 class Custom(Rule):
@@ -60,25 +63,30 @@ class Custom(Rule):
         derivative = self._derivative(step)
         if derivative.program is not None:
             live = self._reaching(frame, step, derivative.program, results, frame.structural)
-        elif derivative.is_entrywise:
-            live = [union(results)] * len(step.operands)
         else:
-            return self.blind(frame, step)
+            live = [union(results) if derivative.is_entrywise else ALL] * len(step.operands)
+        rows = MappedRows.of(step, results)
+        if rows is not None:
+            live = [mask & bound for mask, bound in zip(live, rows.masks(), strict=True)]
 
         # A lone array has nothing to share a derivative with.
         arrays = [x for x in step.operands if x.is_inexact and x.scalar is None]
         shares = not is_whole and len(arrays) > 1 and not derivative.is_entrywise
-        if not shares or derivative.program is None or step.has_effects or frame.structural:
+        if not shares or step.has_effects or frame.structural:
             return cutting(step, live)
-        needed = self._reaching(frame, step, derivative.program, results, structural=True)
-        kept = [m if x.is_inexact else ALL for x, m in zip(step.operands, needed, strict=True)]
-        if all(mask == ALL for mask in kept):
+        if rows is not None and not rows.share(step) and rows.is_whole:
+            return cutting(step, live)
+        kept = [ALL] * len(live)
+        if derivative.program and not derivative.calls_back and not (rows and rows.is_whole):
+            needed = self._reaching(frame, step, derivative.program, results, structural=True)
+            kept = [m if x.is_inexact else ALL for x, m in zip(step.operands, needed, strict=True)]
+        if rows is None and all(mask == ALL for mask in kept):
             return cutting(step, live)
 
         def run(operands: Sequence[Any]) -> list[Any]:
-            triples = zip(step.operands, operands, live, strict=True)
-            operands = [cut(x, mask) if node.varies else x for node, x, mask in triples]
-            return with_stand_ins(step, operands, kept, _STAND_IN)
+            operands = cut_all(step, operands, live)
+            stand_ins = list(map(filled, operands, kept, repeat(_STAND_IN)))
+            return with_stand_ins(step, operands, rows.copied(stand_ins) if rows else stand_ins)
 
         return Flow(live, False, run, range(len(live)))
 
@@ -138,9 +146,11 @@ class Custom(Rule):
         # A rule calls its own function, so the search must end at the next level.
         opens = RULE_CALLS - ({"custom_linear_solve"} - {step.name})
         try:
-            return _Derivative(Builder(opens).build(scope, inputs), is_entrywise)
+            program = Builder(opens).build(scope, inputs)
         except TypeError:  # The backward rule is not linear, as when it clips the gradient.
             return _Derivative(None, is_entrywise)
+        names = {eqn.primitive.name for inner in scopes(scope) for eqn in inner.jaxpr.eqns}
+        return _Derivative(program, is_entrywise, "pure_callback" in names)
 
     def _is_entrywise(self, step: Step, scope: Scope) -> bool:
         shape = step.results[0].shape

@@ -13,7 +13,7 @@ from jax import lax
 
 from jaxdiff._jaxpr.evaluate import bind
 from jaxdiff._safe.activity import Reach
-from jaxdiff._safe.cuts import weights, where_nonzero
+from jaxdiff._safe.cuts import filled, weights, where_nonzero
 from jaxdiff._safe.masks import ALL, NONE, Mask, stretched, union
 from jaxdiff._safe.program import Step
 from jaxdiff._safe.rules.base import Flow, Rule, cutting, picked, with_stand_ins
@@ -163,7 +163,9 @@ class Cumulative(Linear):
         live = super().live(frame, step, results).live
         if step.params["axis"] not in live[0].dims:
             return Flow(live)
-        return Flow(live, False, lambda xs: with_stand_ins(step, xs, live, 1), [0])
+        return Flow(
+            live, False, lambda xs: with_stand_ins(step, xs, [filled(xs[0], live[0], 1)]), [0]
+        )
 
     def _apply(self, step: Step, operands: Sequence[Any]) -> list[Any]:
         return [lax.cumsum(operands[0], step.params["axis"], step.params["reverse"])]

@@ -11,10 +11,10 @@ from jax import lax
 
 from jaxdiff._jaxpr.evaluate import bind
 from jaxdiff._safe.activity import Reach
-from jaxdiff._safe.cuts import cut, weights, where_nonzero
+from jaxdiff._safe.cuts import filled, weights, where_nonzero
 from jaxdiff._safe.masks import ALL, Mask, union
 from jaxdiff._safe.program import Step
-from jaxdiff._safe.rules.base import Flow, Rule, with_stand_ins
+from jaxdiff._safe.rules.base import Flow, Rule, cut_all, with_stand_ins
 from jaxdiff._safe.values import apply
 
 if TYPE_CHECKING:
@@ -87,9 +87,8 @@ def _bilinear(step: Step, live: Sequence[Mask], zeroed: Sequence[bool], confines
 
     def run(operands: Sequence[Any]) -> list[Any]:
         if any(masks[i] != ALL and step.operands[1 - i].varies for i in (0, 1)):
-            return with_stand_ins(step, operands, masks, 0)
-        triples = zip(step.operands, operands, masks, strict=True)
-        return apply(step, [cut(x, mask) if node.varies else x for node, x, mask in triples])
+            return with_stand_ins(step, operands, list(map(filled, operands, masks, (0, 0))))
+        return apply(step, cut_all(step, operands, masks))
 
     return Flow(live, confines, run, [i for i in (0, 1) if zeroed[i]])
 
