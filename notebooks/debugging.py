@@ -1,9 +1,9 @@
 # %% [markdown]
 # # From NaN to a fit
 #
-# Six microphones listen to a source that moves in a plane, and each reports its distance. We fit the
-# source's velocity at every step, and each microphone's gain. The model below has three faults of
-# kinds that are easy to write and hard to see. `jd.explain` finds them one after another.
+# Six microphones listen to a source that moves in a plane, and each reports its distance. We fit
+# the source's velocity at every step, and each microphone's gain. The model below has three faults
+# of kinds that are easy to write and hard to see. `jd.explain` finds all three.
 #
 # The plots need the `notebooks` extra.
 
@@ -70,29 +70,17 @@ report = jd.explain(loss)(start, data)
 report  # noqa: B018
 
 # %%
-first = report.findings[0]
-assert first.kind == "discarded_branch" and first.path == "data['ranges']"
-assert np.isnan(ranges[first.iteration[0], first.index[0]])
-assert "jaxdiff.safe" in first.hint
+lost, _, _ = report.findings
+assert [f.kind for f in report.findings] == ["discarded_branch", "norm_at_zero", "clamped_index"]
+assert lost.path == "data['ranges']" and np.isnan(ranges[lost.iteration[0], lost.index[0]])
+assert "jaxdiff.safe" in lost.hint
 
 # %% [markdown]
-# A lost reading enters the arithmetic before the `where` drops it, and the backward pass multiplies
-# that NaN by zero. The hint says that `jd.safe` repairs this input. To see what else is wrong, we
-# repair the misfit alone.
-
-
-# %%
-def second_loss(params, data):
-    return jd.safe(misfit)(params, data) + 0.01 * speed(params)
-
-
-report = jd.explain(second_loss)(start, data)
-assert [f.kind for f in report.findings] == ["norm_at_zero", "clamped_index"]
-report  # noqa: B018
-
-# %% [markdown]
-# The first NaN hid a second one: the source starts at rest, where `jnp.linalg.norm` has no finite
-# slope. `jd.norm` has. The gradient is then finite, and most searches would end here.
+# There are two errors. A lost reading enters the arithmetic before the `where` drops it, and the
+# backward pass multiplies that NaN by zero; `explain` has tried `jd.safe` on this input, and it
+# helps. And the source starts at rest, where `jnp.linalg.norm` has no finite slope; `jd.norm` has.
+#
+# With both repaired the gradient is finite, and most searches would end here.
 
 
 # %%
@@ -105,9 +93,9 @@ assert report.ok and [f.kind for f in report.findings] == ["clamped_index"]
 report  # noqa: B018
 
 # %% [markdown]
-# But the warning stands. Channel 6 is out of range, so JAX reads entry 5 in its place, and two
-# microphones share a gain. Nothing is NaN, and the model is wrong. Count the channels from 0, and
-# the report is empty.
+# But the warning stands. Channel 6 is out of range, so JAX reads entry 5 in its place, two
+# microphones share a gain, and the first gain is never used. Nothing is NaN, and the model is
+# wrong. Count the channels from 0, and the report is empty.
 
 # %%
 corrected = data | {"channels": data["channels"] - 1}

@@ -113,7 +113,8 @@ def _with_safe(program: Program, faults: list[Finding]) -> list[Finding]:
         if is_finite(value) and sound.issuperset(found.leaves):
             if found.kind not in ("discarded_branch", "norm_at_zero", "custom_rule"):
                 found = as_discarded(found, "")
-            found = dataclasses.replace(found, hint=f"{_SAFE_HINT} Or by hand: {found.hint}")
+            by_hand = found.hint[0].lower() + found.hint[1:]
+            found = dataclasses.replace(found, hint=f"{_SAFE_HINT} Or {by_hand}")
         advised.append(found)
     return advised
 

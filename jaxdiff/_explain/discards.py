@@ -69,7 +69,7 @@ def as_discarded(found: Finding, where: str) -> Finding:
     return dataclasses.replace(found, kind=kind, message=message, hint=hint)
 
 
-def _zero_factors(path: list[Entry]) -> Iterator[tuple[Entry, Entry]]:
+def _zero_factors(path: list[Entry], *, nested: bool = False) -> Iterator[tuple[Entry, Entry]]:
     for step in reversed(path):
         if step.eqn is None or step.op not in _PRODUCTS or step.grade != NAN:
             continue
@@ -79,3 +79,8 @@ def _zero_factors(path: list[Entry]) -> Iterator[tuple[Entry, Entry]]:
             other = sources.operands(step)[0] if step.op == "div" and in_backward(step) else None
         if other is not None and other.grade == ZERO:
             yield step, other
+        elif other is not None and other.grade == NAN and not nested and in_backward(step):
+            # The cotangent may have met the same bad operand an equation earlier, as in 0 / 0.
+            earlier = itertools.islice(trail(other, bad_source), 3)
+            yield from _zero_factors(list(earlier), nested=True)
+            nested = True  # Only the first such product can be the discarded one.

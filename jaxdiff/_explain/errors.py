@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator, Sequence
 from itertools import compress
 from typing import Any
@@ -16,6 +17,9 @@ from jaxdiff._explain.program import Program, is_long
 from jaxdiff._explain.trail import bad_source, trail
 from jaxdiff._jaxpr.report import Finding
 from jaxdiff._jaxpr.source import locate
+
+# How many trails are followed from each leaf, in search of further faults.
+_TRAILS = 8
 
 
 def errors(program: Program) -> tuple[list[Finding], list[Any]]:
@@ -42,29 +46,65 @@ def errors(program: Program) -> tuple[list[Finding], list[Any]]:
 
 
 def _faults(program: Program, frame: Frame) -> list[Finding]:
-    blame = Blame(program)
-    ends: dict[Hashable, Hashable] = {}  # Trails merge, and each is walked only as far as that.
-    found: dict[Hashable, Finding] = {}
-    spoilt: dict[Hashable, dict[str, None]] = {}
-    merged: dict[Hashable, Hashable] = {}
+    search = _Search(program)
+    spoilt: dict[Hashable, list[str]] = defaultdict(list)
     names = [None, *compress(program.paths, program.moving)]
     for name, var in zip(names, frame.scope.jaxpr.outvars, strict=False):
-        for start in _bad_entries(frame, var):
-            path, origin = [], None
-            for step in trail(start, bad_source):
-                if (origin := ends.get(_key(step))) is not None:
-                    break
-                path.append(step)
-            if origin is None and (origin := _origin(program, path)) not in merged:
-                finding = blame.finding(path, in_value=name is None)
-                # One line often fails twice over, in its value and in its derivative.
-                same = (finding.file, finding.line) if finding.path is None else origin
-                merged[origin] = same
-                found.setdefault(same, finding)
-            ends.update(dict.fromkeys(map(_key, path), origin))
-            if name is not None:
-                spoilt.setdefault(merged[origin], {})[name] = None
-    return [dataclasses.replace(f, leaves=tuple(spoilt.get(k, ()))) for k, f in found.items()]
+        pending, faults = deque(_bad_entries(frame, var)), set()
+        for _ in range(_TRAILS):
+            if pending:
+                fault, forks = search.follow(pending.popleft(), in_value=name is None)
+                faults.add(fault)
+                pending += forks
+        for fault in faults:
+            spoilt[fault] += [name] if name else []
+    return [dataclasses.replace(f, leaves=tuple(spoilt[key])) for key, f in search.found.items()]
+
+
+class _Search:
+    """Trails merge, and each is walked only until it meets an earlier one."""
+
+    def __init__(self, program: Program) -> None:
+        self.found: dict[Hashable, Finding] = {}
+        self._program, self._blame = program, Blame(program)
+        self._ends: dict[Hashable, tuple[Hashable, tuple[Entry, ...]]] = {}
+        self._faults: dict[Hashable, Hashable] = {}
+
+    def follow(self, start: Entry, *, in_value: bool) -> tuple[Hashable, tuple[Entry, ...]]:
+        """The key in `found` of an entry's fault, and bad terms on the way that were passed by."""
+        path = []
+        for step in trail(start, bad_source):
+            if _key(step) in self._ends:
+                fault, forks = self._ends[_key(step)]
+                break
+            path.append(step)
+        else:
+            fault, forks = self._diagnose(path, in_value), ()
+        for step in reversed(path):
+            forks = (*_other_terms(step), *forks)[:_TRAILS]
+            self._ends[_key(step)] = fault, forks
+        return fault, forks
+
+    def _diagnose(self, path: list[Entry], in_value: bool) -> Hashable:
+        origin = _origin(self._program, path)
+        if origin not in self._faults:
+            finding = self._blame.finding(path, in_value=in_value)
+            # One line often fails twice over, in its value and in its derivative.
+            fault = (finding.file, finding.line) if finding.path is None else origin
+            self._faults[origin] = fault
+            self.found.setdefault(fault, finding)
+        return self._faults[origin]
+
+
+def _other_terms(entry: Entry) -> list[Entry]:
+    """The second NaN of a sum of two. In a loop it would be the same fault, a step later."""
+    if entry.op not in ("add", "add_any") or entry.frame.rows():
+        return []
+    terms = sources.operands(entry)
+    if any(term.grade != NAN for term in terms):
+        return []
+    taken = bad_source(entry)
+    return [term for term in terms if taken is not None and term.atom is not taken.atom]
 
 
 def _bad_entries(frame: Frame, var: Any) -> Iterator[Entry]:

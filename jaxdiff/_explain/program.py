@@ -67,8 +67,8 @@ class Program:
 
         try:
             jaxpr = trace([m or _is_data(x) for m, x in zip(moving, leaves, strict=True)])
-        except _NEEDS_VALUES:
-            # An eager `jax.grad` lets Python read the other arguments, as in `x[mask]`.
+        except (*_NEEDS_VALUES, TypeError):
+            # An eager `jax.grad` lets Python read the other arguments, as a mask or as a shape.
             try:
                 with jax.ensure_compile_time_eval():
                     jaxpr = trace(moving)
@@ -174,8 +174,8 @@ def _is_float(x: Any) -> bool:
 
 
 def _is_data(x: Any) -> bool:
-    """Python numbers stay static, as in `jax.grad`, unless they might be the fault."""
-    if isinstance(x, float | complex):
+    """Host scalars stay static, as in `jax.grad`, unless they might be the fault."""
+    if isinstance(x, float | complex | np.number):
         return not cmath.isfinite(x)
     return _is_array(x) or isinstance(x, jax.Ref)
 

@@ -16,7 +16,6 @@ from jaxdiff._rule.traced import Rule
 
 _PRINTS = ("debug_print", "debug_callback")
 _PRINT_EFFECTS = ("DebugEffect", "OrderedDebugEffect")
-_CALLBACKS = ("io_callback", "pure_callback")
 _MARK = re.compile(r"explain#(\d+)")
 
 
@@ -25,7 +24,7 @@ class Rewriter:
 
     Attributes:
         marked: The equations that have a mark, by its number.
-        pretending: Whether the values are made up, so that no callback may act on or refuse them.
+        pretending: Whether the values are made up, so that no callback may act on them.
     """
 
     def __init__(self) -> None:
@@ -57,8 +56,8 @@ class Rewriter:
                 type(c).ALWAYS_COPY if c.name == "DONATE_INPUT" else c
                 for c in params["copy_semantics"]
             )
-        elif name in _CALLBACKS and not isinstance(params["callback"], _Callback):
-            params["callback"] = _Callback(eqn, self)
+        elif name == "io_callback" and not isinstance(params["callback"], _Once):
+            params["callback"] = _Once(eqn, self)
         elif name == "jaxdiff_call" and (eqn.effects or (mark and has_users_rule(eqn, None))):
             params["rule"] = self._rule(params["rule"], params["jaxpr"])
         elif name in ("custom_jvp_call", "custom_vjp_call") and mark and has_users_rule(eqn, None):
@@ -116,27 +115,18 @@ def _with_own_lines(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             restore()
 
 
-class _Callback:
+class _Once:
     """A host function that is not made to repeat its effects, nor to act on made-up values."""
 
     def __init__(self, eqn: core.JaxprEqn, rewriter: Rewriter) -> None:
         self._callback, self._rewriter = eqn.params["callback"], rewriter
-        self._pure = eqn.primitive.name == "pure_callback"
         self._answers: dict[tuple[bytes, ...], Any] = {}
         self._avals = eqn.params["result_avals"]
 
     def __call__(self, *args: Any) -> Any:
-        if not self._pure:
-            key = tuple(np.asarray(x).tobytes() for x in args)
-            if key not in self._answers and not self._rewriter.pretending:
-                self._answers[key] = self._callback(*args)
-            return self._answers[key] if key in self._answers else self._blank()
-        try:
-            return self._callback(*args)
-        except Exception:
-            if not self._rewriter.pretending:
-                raise
-            return self._blank()
-
-    def _blank(self) -> list[np.ndarray]:
-        return [np.zeros(aval.shape, aval.dtype) for aval in self._avals]
+        key = tuple(np.asarray(x).tobytes() for x in args)
+        if key not in self._answers:
+            if self._rewriter.pretending:
+                return [np.zeros(aval.shape, aval.dtype) for aval in self._avals]
+            self._answers[key] = self._callback(*args)
+        return self._answers[key]

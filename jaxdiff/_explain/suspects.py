@@ -1,6 +1,7 @@
 """Warnings: what the probes flagged, kept only where an experiment shows that it matters."""
 
 import bisect
+import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -52,11 +53,15 @@ class _Experiments:
         return not abs(float(value) - float(self._value)) <= slack
 
     def _run(self, operands: list[Any], control: Control) -> tuple[Any, int, Records]:
-        self._program.rewriter.pretending = True
+        log = logging.getLogger(jax.pure_callback.__module__)
+        was_disabled = log.disabled
+        self._program.rewriter.pretending = log.disabled = True
         try:
             return self._watch(operands, control._replace(fuel=self._fuel))
+        except (jax.errors.JaxRuntimeError, ValueError):  # The user's own check refused the change.
+            return np.full_like(self._value, np.nan), 0, {}
         finally:
-            self._program.rewriter.pretending = False
+            self._program.rewriter.pretending, log.disabled = False, was_disabled
 
     def _visit(
         self, group: int, control: Control, operands: Any = None

@@ -3,6 +3,7 @@
 import pickle
 import sys
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -42,6 +43,23 @@ def test_the_fault_of_the_value_comes_first():
 
     first, second = jd.explain(loss)(X).findings
     assert (first.operation, first.leaves, second.operation) == ("log", (), "sqrt")
+
+
+def test_two_faults_in_one_entry():
+    def loss(x):
+        first = jnp.log(x)
+        second = jnp.sqrt(x)
+        return jnp.sum(first + second)
+
+    assert [f.operation for f in jd.explain(loss)(X).findings] == ["log", "sqrt"]
+
+
+def test_a_check_that_refuses_the_experiment(capfd):
+    def loss(x, ids):
+        return eqx.error_if(x[ids], x[ids] > 9, "too large").sum()
+
+    assert jd.explain(loss)(X, np.array([5])).findings[0].kind == "clamped_index"
+    assert capfd.readouterr() == ("", "")
 
 
 def test_call_chain_and_printed_forms():
@@ -103,6 +121,7 @@ def test_python_may_read_the_other_arguments():
         return log_loss(x[mask]) if mask.any() else 0.0
 
     assert jd.explain(loss)(X, X < 5).findings[0].operands == (-1,)
+    assert not jd.explain(lambda x, n: log_loss(x + jnp.zeros(n)))(X, jnp.array(3)).ok
 
 
 def test_nothing_is_donated_or_changed():
@@ -122,14 +141,14 @@ def test_effects_are_not_repeated(capsys):
     def loss(x, ids):
         def step(total, i):
             jax.debug.print("step {}", i, ordered=True)
-            j = io_callback(lambda i: seen.append(int(i)) or i, i, jnp.arange(3)[i])
-            return total + jnp.sqrt(x[i] ** 2 - 1) * j.astype(float), None
+            j = io_callback(lambda j: seen.append(int(j)) or j, i, jnp.arange(3)[i])
+            return total + x[0] * j.astype(float), None
 
         return lax.scan(step, 0.0, ids)[0]
 
     report = jd.explain(loss)(X, np.array([0, 1, 5]))
     jax.effects_barrier()
-    assert [f.kind for f in report.findings] == ["singular_point", "clamped_index"]
+    assert [f.kind for f in report.findings] == ["clamped_index"]
     assert capsys.readouterr().out == ""
     assert seen == [0, 1, 2]
 

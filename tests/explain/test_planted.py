@@ -9,6 +9,9 @@ from tests.explain import planted
 
 # These spend their time compiling a large library function.
 SLOW = {
+    "complex_norm",
+    "exploding_gradient",
+    "half_precision",
     "in_checkpoint_jit_and_vmap",
     "indefinite",
     "masked_index",
@@ -17,6 +20,7 @@ SLOW = {
     "patched_below_a_threshold",
     "singular_solve",
     "split_eigenvalues",
+    "split_singular_values",
     "std",
     "through_convolution_and_pooling",
     "tied_singular_values",

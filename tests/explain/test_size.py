@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 import jaxdiff as jd
-from jaxdiff._explain import loops
+from jaxdiff._explain import loops, program, watch
 
 STEPS = 10_000
 
@@ -74,6 +74,19 @@ def test_a_disturbed_loop_that_would_never_end():
 
     # Clamping reads 0 and stops. With that changed to 1, the table points at itself.
     assert jd.explain(loss)(1.0, np.array([0, 1, 0])).findings[0].kind == "clamped_index"
+
+
+def test_a_long_program_is_screened_for_warnings(monkeypatch):
+    monkeypatch.setattr(program, "LONG", 8)
+    monkeypatch.setattr(watch, "LONG", 8)
+
+    def loss(x, i):
+        for _ in range(3):
+            x = x / jnp.sqrt(x @ x)
+        return x[i]
+
+    assert jd.explain(loss)(np.ones(3), np.int32(1)).findings == ()
+    assert jd.explain(loss)(np.ones(3), np.int32(3)).findings[0].source == "return x[i]"
 
 
 def test_many_leaves_give_one_finding():
