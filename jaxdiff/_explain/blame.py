@@ -120,7 +120,7 @@ class Blame:
                 return self._of_rule(origin, *site, _NOT_CONVERGED)
             return self._of_rule(origin, *site, causes.of_value(origin))
         entry = self._origins.entry(path, *site)
-        if entry.grade >= INF and (steep := steep_twin(entry)) is not None:
+        if entry.grade >= INF and (steep := steep_twin(entry)) is not None and steep != entry:
             found = _at(steep, causes.of_slope(steep, entry), phase="backward")
             return _noting(found, "The function takes this derivative itself.")
         if entry.grade >= INF and bad_source(entry) is None:

@@ -1,12 +1,9 @@
 """Puts into words why one operation, given finite operands, has a bad result or a bad slope."""
 
-import functools
-
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import core
 
-from jaxdiff._explain import names, sources
+from jaxdiff._explain import names, sources, zeros
 from jaxdiff._explain.findings import Cause
 from jaxdiff._explain.frames import Entry, aval
 from jaxdiff._explain.loops import INF, ZERO
@@ -95,6 +92,8 @@ def of_value(entry: Entry) -> Cause:
 def of_slope(entry: Entry, origin: Entry) -> Cause:
     """Why the derivative of a finite entry is not finite. `origin` is where that began."""
     name, met = entry.op, sources.operands(entry)
+    if entry.grade >= INF and all(x.grade < INF for x in met):
+        return of_value(entry)
     if name in SPECTRAL:
         values = (
             "singular values are equal, or one is 0" if name == "svd" else "eigenvalues are tied"
@@ -107,9 +106,11 @@ def of_slope(entry: Entry, origin: Entry) -> Cause:
         message = f"the backward pass of {name} gives {show(origin)}."
         return Cause("nonfinite_result", message, _OPAQUE_HINT)
     if name in ("sqrt", "pow", "cbrt") and met and met[0].grade == ZERO:
-        path = _zero_trail(met[0])
-        if name != "cbrt" and _is_norm(path, rooted=True):
-            message = f"a norm is 0{_underflowed(path)}, where its square root has infinite slope."
+        path = zeros.zero_trail(met[0])
+        if name != "cbrt" and zeros.is_norm(path, rooted=True):
+            message = (
+                f"a norm is 0{zeros.underflowed(path)}, where its square root has infinite slope."
+            )
             return Cause("norm_at_zero", message, _NORM_HINT)
     if name == "div" and met and origin.op == "integer_pow":
         message = f"the derivative of {_call(entry)} squares the divisor, and overflows"
@@ -145,18 +146,8 @@ def show(entry: Entry) -> str:
     return number(entry.value.item()).replace("nan", "NaN")
 
 
-def squared_operand(eqn: core.JaxprEqn) -> bool:
-    """Whether an equation multiplies its operand by itself."""
-    name = eqn.primitive.name
-    if name in ("mul", "dot_general"):
-        return eqn.invars[0] is eqn.invars[1]
-    if name == "pow":
-        return isinstance(eqn.invars[1], core.Literal) and bool(np.all(eqn.invars[1].val == 2))
-    return name == "square" or (name == "integer_pow" and eqn.params["y"] == 2)
-
-
 def _of_zero(entry: Entry, zero: Entry) -> Cause:
-    path = _zero_trail(zero)
+    path = zeros.zero_trail(zero)
     steps = [step.op for step in path if step.eqn is not None]
     last, is_log = path[-1], entry.op.startswith("log")
     event = f"{_call(entry)} is {show(entry)}"
@@ -172,11 +163,17 @@ def _of_zero(entry: Entry, zero: Entry) -> Cause:
             f"{event}, because {_call(last)} underflows to 0{where}.",
             "Stay in logarithms: jax.nn.log_softmax, log_sigmoid or logsumexp.",
         )
-    if _is_norm(path, rooted=False):
+    if zeros.is_norm(path, rooted=False):
         return Cause(
-            "norm_at_zero", f"{event}, because a norm is 0{_underflowed(path)}.", _NORM_HINT
+            "norm_at_zero", f"{event}, because a norm is 0{zeros.underflowed(path)}.", _NORM_HINT
         )
-    if _is_count(path, steps):
+    if last.op in ("integer_pow", "mul", "reduce_prod"):
+        hint = "Add logarithms instead of multiplying, or use a wider dtype."
+        return Cause("underflow", f"{event}, because a product underflows to 0.", hint)
+    if last.op == "sub" and any(_made_by(x) == "logistic" for x in sources.operands(last)):
+        hint = "For log(1 - sigmoid(x)), write jax.nn.log_sigmoid(-x)."
+        return Cause("underflow", f"{event}, because a sigmoid rounds to 1.", hint)
+    if zeros.is_count(path, steps):
         ops = "logsumexp" if is_log else "mean, var or segment_mean"
         hint = f"Use jaxdiff.masked.{ops}, where an empty selection has a defined result."
         return Cause("empty_mask", f"{event}, because a mask selects nothing.", hint)
@@ -187,62 +184,8 @@ def _of_zero(entry: Entry, zero: Entry) -> Cause:
     return Cause("domain_error", f"domain error: {event}.", hint + "entries, jaxdiff.masked.apply.")
 
 
-def _is_count(path: list[Entry], steps: list[str]) -> bool:
-    """Whether a zero is the sum of a mask: of Booleans, or of data that is all ones and zeros."""
-    last = path[-1]
-    sums = {"reduce_sum", "scatter-add", "dot_general"}
-    if last.eqn is None:
-        if not sums & set(steps) or not set(steps) <= {
-            *sums,
-            *sources.MOVES,
-            "convert_element_type",
-            "abs",
-        }:
-            return False
-        values = np.asarray(last.frame[last.atom])
-        return bool(np.all((values == 0) | (values == 1)))
-    if jnp.issubdtype(last.atom.aval.dtype, jnp.inexact):
-        return False
-    # Integers are not followed as zeros, so look for the sum among their equations.
-    for _ in range(8):
-        if last.eqn is None:
-            break
-        steps = [*steps, last.eqn.primitive.name]
-        if not (parts := sources.sources(last)):
-            break
-        if (earlier := sources.first(last, parts[0], ZERO)) is None:
-            break
-        last = next(trail(earlier, zero_source))
-    return bool(sums & set(steps))
-
-
-def _zero_trail(zero: Entry) -> list[Entry]:
-    """Where a zero came from. Of a sum of zeros, any term that is a norm explains it."""
-    path = list(trail(zero, zero_source))
-    if any(step.op in ("add", "max") for step in path) and not _is_norm(path, rooted=True):
-        other = list(trail(zero, functools.partial(zero_source, choose=min)))
-        return other if _is_norm(other, rooted=True) else path
-    return path
-
-
-def _is_norm(path: list[Entry], *, rooted: bool) -> bool:
-    """Whether a zero is a sum of magnitudes, or of squares. Under a root one square will do."""
-    summed = False
-    for step in path:
-        summed |= step.op in ("add", "dot_general", "reduce_max", "reduce_sum", "sqrt")
-        if step.op == "abs" and summed:
-            return True
-        if step.eqn is None or not (summed or rooted):
-            continue
-        factors = [Entry(step.frame, x, ()).op for x in step.eqn.invars]
-        if squared_operand(step.eqn) or (step.op in ("mul", "dot_general") and "conj" in factors):
-            return True
-    return False
-
-
-def _underflowed(path: list[Entry]) -> str:
-    last = path[-1]
-    return " (its squares underflow)" if last.eqn is not None and squared_operand(last.eqn) else ""
+def _made_by(entry: Entry) -> str:
+    return next(trail(entry, zero_source)).op
 
 
 def _of_matrix(entry: Entry) -> Cause | None:
@@ -266,7 +209,7 @@ def _overflow_hint(entry: Entry) -> str:
             "Stay in logarithms (jax.nn.logsumexp, softmax, softplus or sigmoid), or subtract the "
             "maximum first."
         )
-    if squared_operand(eqn):
+    if zeros.squared_operand(eqn):
         return "For a norm, use jaxdiff.norm or normalize, which scale first. Or use a wider dtype."
     return "Rescale the operands, or use a wider dtype. In a loop, look for an unstable step."
 

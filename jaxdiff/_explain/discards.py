@@ -38,8 +38,10 @@ def discard(path: list[Entry], origins: Origins, *, steep: bool) -> tuple[Entry,
         path = path[max(spread, default=-1) + 1 :]
     for product, zero in itertools.islice(_zero_factors(path), _ZEROS_TRIED):
         fill = None
+        # Further on, a slope meets the operands of other products, and those are only data.
+        weighted = not steep or origins.together(product, path[-1])
         for step in trail(zero, zero_source):
-            if step.atom.aval.dtype == bool or origins.is_mask(step):
+            if step.atom.aval.dtype == bool or (weighted and origins.is_mask(step)):
                 return product, product
             if step.eqn is None:
                 break

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from jaxdiff._explain import names
-from jaxdiff._explain.causes import squared_operand
 from jaxdiff._explain.frames import aval
+from jaxdiff._explain.zeros import squared_operand
 from jaxdiff._jaxpr.walk import Scope
 from jaxdiff._rule.traced import is_inexact
 

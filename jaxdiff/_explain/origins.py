@@ -1,12 +1,15 @@
 """Finds the operation of the loss that a piece of its gradient's program was derived from."""
 
+import functools
+from collections.abc import Iterator
+
 import numpy as np
 from jax.extend import core
 
 from jaxdiff._explain.frames import CALLS, LOOPS, Entry, Frame, aval
-from jaxdiff._explain.loops import INF
 from jaxdiff._explain.program import Program
 from jaxdiff._explain.rewrite import is_backward
+from jaxdiff._jaxpr.walk import Scope, scopes, subjaxprs
 
 SPECTRAL = ("eig", "eigh", "svd")
 NESTING = (*CALLS, *LOOPS, "cond")
@@ -32,7 +35,7 @@ class Origins:
             if outer.loop is not None and originals:
                 rows.setdefault(id(originals[-1]), outer.loop.row(outer.step))
         site, inner = None, self._forward
-        for eqn in (*originals, *self._originals(entry.equation)):
+        for eqn in self._completed([*originals, *self._originals(entry.equation)]):
             if site is not None and inner is site[0]:
                 frame, call = site
                 if call.primitive.name not in NESTING:
@@ -44,6 +47,27 @@ class Origins:
             if eqn.outvars and Entry(inner, eqn.outvars[0], ()).eqn is eqn:
                 site = inner, eqn
         return site
+
+    def _completed(self, originals: list[core.JaxprEqn]) -> Iterator[core.JaxprEqn]:
+        """Puts back the loops around an equation that JAX has moved out of them."""
+        entered = {id(self._forward.scope.jaxpr)}
+        for eqn in originals:
+            chain = [eqn]
+            while (home := self._homes.get(id(chain[-1]))) is not None and home[0] not in entered:
+                chain.append(home[1])
+            for outer in reversed(chain):
+                entered.update(id(Scope.of(inner).jaxpr) for inner in subjaxprs(outer))
+                yield outer
+
+    @functools.cached_property
+    def _homes(self) -> dict[int, tuple[int, core.JaxprEqn]]:
+        """For each nested equation, its jaxpr and an equation that holds that."""
+        return {
+            id(eqn): (id(scope.jaxpr), scope.caller)
+            for scope in scopes(self._forward.scope)
+            if scope.caller is not None
+            for eqn in scope.jaxpr.eqns
+        }
 
     def entry(self, path: list[Entry], frame: Frame, eqn: core.JaxprEqn) -> Entry:
         """The entry of `eqn`'s result that a trail began at."""
@@ -57,6 +81,11 @@ class Origins:
                 return Entry(frame, var, step.at)
         at = origin.at if len(origin.at) == len(shape) else (0,) * len(shape)
         return Entry(frame, var, tuple(i if i < n else 0 for i, n in zip(at, shape, strict=True)))
+
+    def together(self, a: Entry, b: Entry) -> bool:
+        """Whether two entries were derived from one equation of the loss."""
+        first, second = (list(map(id, self._originals(x.equation)[-1:])) for x in (a, b))
+        return first == second
 
     def is_mask(self, entry: Entry) -> bool:
         """Whether an entry belongs to given data that holds only ones and zeros."""
@@ -78,7 +107,7 @@ def in_backward(entry: Entry) -> bool:
 
 
 def steep_twin(entry: Entry) -> Entry | None:
-    """The finite op whose derivative this is, where the loss itself contains a derivative."""
+    """The op whose derivative this is, where the loss itself contains a derivative."""
     eqn = entry.equation
     if not any("jvp(" in str(e.source_info.name_stack) for e in (eqn, *entry.frame.callers())):
         return None
@@ -87,5 +116,5 @@ def steep_twin(entry: Entry) -> Entry | None:
         if same and other.primitive.name in _STEEP:
             var = other.outvars[0]
             at = entry.at if aval(var).shape == entry.atom.aval.shape else (0,) * aval(var).ndim
-            return twin if (twin := Entry(entry.frame, var, at)).grade < INF else None
+            return Entry(entry.frame, var, at)
     return None

@@ -169,6 +169,12 @@ def log_of_softmax(x):
     return jnp.log(p).sum()  # fault
 
 
+@planted("underflow", [1.0, 50, 2], operation="log", index=(1,))
+def cross_entropy_by_hand(x):
+    p = jax.nn.sigmoid(x + decoy(x))
+    return jnp.log(1 - p).sum()  # fault
+
+
 @planted("domain_error", [1.0, 2, -3], operation="log", index=(2,), operands=(-3,))
 def log_of_negative(x):
     y = jnp.log(x + decoy(x))  # fault
@@ -248,6 +254,20 @@ def backward_in_reversed_scan(w, xs):
         return h, h
 
     return lax.scan(step, decoy(xs), xs, reverse=True)[1].sum()
+
+
+@planted("singular_point", 0.0, [3.0, 2, 1], operation="sqrt", operands=(0,))
+def invariant_of_a_scan(w, xs):
+    def step(total, x):
+        root = jnp.sqrt(w)  # fault
+        return total + root * x, None
+
+    return lax.scan(step, decoy(xs), xs)[0]
+
+
+@planted("singular_point", [1.0, 2, 3], [1.0, 0, 1], index=(1,))
+def data_that_looks_like_a_mask(w, x):
+    return jnp.sqrt(w * x).sum() + decoy(x)  # fault
 
 
 @planted("overflow", 1.5, iteration=(10,), operation="mul")
