@@ -86,7 +86,7 @@ class Rewriter:
         """A rule of `jaxdiff.custom_vjp` traces its own code, so that must be rewritten too."""
 
         def with_vjp(*args: Any) -> Sequence[jax.Array]:
-            traced = jax.make_jaxpr(lambda *args: rule._with_vjp(*args))(*args)
+            traced = jax.make_jaxpr(lambda *args: rule.with_vjp(*args))(*args)
             return evaluate(Scope.of(self(traced, mark=True)), args)
 
         return Rule(rule.name, core.jaxpr_as_fun(primal), with_vjp, primal.in_avals)

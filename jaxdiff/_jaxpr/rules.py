@@ -98,7 +98,7 @@ def _trace_derivative(eqn: core.JaxprEqn, scope: Scope, perturbed: list[int]) ->
         return outputs, pullback(outputs)
 
     try:
-        with eqn.ctx.manager, _compat.check_vma(_checks_vma(scope)):
+        with eqn.ctx.manager, _compat.check_vma(checks_vma_in(scope)):
             mesh = jax.sharding.get_abstract_mesh()
             axes = [(name, mesh.shape[name]) for name in mesh.manual_axes]
             return jax.make_jaxpr(derivative, axis_env=axes)(*(x.aval for x in eqn.invars))
@@ -109,7 +109,8 @@ def _trace_derivative(eqn: core.JaxprEqn, scope: Scope, perturbed: list[int]) ->
         return None
 
 
-def _checks_vma(scope: Scope | None) -> bool:
+def checks_vma_in(scope: Scope | None) -> bool:
+    """Whether `check_vma` is in force in a scope."""
     while scope is not None and scope.caller is not None:
         if scope.caller.primitive.name == "shard_map":
             return scope.caller.params["check_vma"]

@@ -49,7 +49,7 @@ def plan(
     Returns:
         A function that takes the arguments of `fun` and returns a `Plan`.
 
-    Example:
+    Examples:
         >>> @jax.jit
         ... def layer(x):
         ...     return jnp.sin(x)

@@ -45,7 +45,7 @@ def definition(eqn: core.JaxprEqn) -> Location | None:
         return None
     if kind == "jaxdiff_call":
         # The twin, beneath any `vmap`, is a partial application to a `jax.custom_vjp`.
-        return defined_at(inspect.unwrap(eqn.params["rule"]._with_vjp).args[0].fun)
+        return defined_at(inspect.unwrap(eqn.params["rule"].with_vjp).args[0].fun)
     body = body_of(eqn)
     parts = _DESCRIPTION.fullmatch(body.debug_info.func_src_info)
     stated = None

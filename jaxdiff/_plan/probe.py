@@ -12,7 +12,7 @@ from jax.interpreters import partial_eval
 
 from jaxdiff import _compat
 from jaxdiff._jaxpr.evaluate import bind, evaluate
-from jaxdiff._jaxpr.rules import _checks_vma
+from jaxdiff._jaxpr.rules import checks_vma_in
 from jaxdiff._jaxpr.walk import Scope, scopes
 from jaxdiff._plan import modes
 from jaxdiff._plan.bodies import RULES, unrolled_size
@@ -220,14 +220,14 @@ def _trace_at(
     with eqn.ctx.manager:
         mesh = jax.sharding.get_abstract_mesh()
         axes = [(name, mesh.shape[name]) for name in mesh.manual_axes]
-        with _compat.check_vma(_checks_vma(scope if axes else None)):
+        with _compat.check_vma(checks_vma_in(scope if axes else None)):
             return jax.make_jaxpr(fun, axis_env=axes)(*(x.aval for x in eqn.invars), *extra)
 
 
 def _bind_with_lines(eqn: core.JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:
     """Binds so that the code of a backward rule has its own lines, not that of the call."""
     if eqn.primitive.name == "jaxdiff_call":
-        twin = jax.make_jaxpr(lambda *args: eqn.params["rule"]._with_vjp(*args))(*operands)
+        twin = jax.make_jaxpr(lambda *args: eqn.params["rule"].with_vjp(*args))(*operands)
         return evaluate(Scope.of(twin), operands, _bind_with_lines)
     if eqn.primitive.name != "custom_vjp_call":
         return bind(eqn, operands)

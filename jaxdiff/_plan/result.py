@@ -69,7 +69,7 @@ class Plan:
         residuals: Those bytes by line and argument, the largest first. Each row has `nbytes`,
             `arrays`, `source`, `file` and `line`.
 
-    Example:
+    Examples:
         >>> def loss(x):
         ...     return jax.lax.while_loop(lambda x: x < 10, jnp.exp, x)
         >>> [blocker.kind for blocker in jd.plan(loss)(1.0).blockers]

@@ -33,7 +33,7 @@ class custom_vjp(Generic[T]):
             `bwd` receives them first. Mutable ones cost a new trace on every call.
         nondiff_argnames: The same, by name.
 
-    Example:
+    Examples:
         >>> @jd.custom_vjp
         ... def log1pexp(x):
         ...     return jnp.logaddexp(0.0, x)

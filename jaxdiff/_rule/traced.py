@@ -77,7 +77,7 @@ class Rule:
         self, name: str, fun: FlatFunction, with_vjp: FlatFunction, args: Sequence[Any]
     ) -> None:
         self.name = name
-        self._with_vjp = with_vjp
+        self.with_vjp = with_vjp
         self._derivatives: TraceCache[Derivative] = TraceCache()
         self._batched: TraceCache[Rule] = TraceCache()
         self.primal = self._trace(fun, args, "The function")
@@ -97,7 +97,7 @@ class Rule:
     def batched(self, args: Sequence[Any], **vmap_options: Any) -> "Rule":
         def trace() -> Rule:
             fun = jax.vmap(jaxpr_as_fun(self.primal), **vmap_options)
-            rule = Rule(self.name, fun, jax.vmap(self._with_vjp, **vmap_options), args)
+            rule = Rule(self.name, fun, jax.vmap(self.with_vjp, **vmap_options), args)
             outer = vmap_options["in_axes"]
             inner = (tuple(map(_shifted, axes, outer)) for axes in self.mapped_axes)
             rule.mapped_axes = [outer, *inner]
@@ -111,7 +111,7 @@ class Rule:
         def forward(*args: jax.Array) -> list[jax.Array]:
             # Unperturbed arguments stay out, so an infinite slope in one never meets a zero.
             def of_perturbed(*moving: jax.Array) -> tuple[list[jax.Array], Sequence[jax.Array]]:
-                outs = self._with_vjp(*replaced(args, perturbed, moving))
+                outs = self.with_vjp(*replaced(args, perturbed, moving))
                 return [out for out in outs if is_inexact(out)], outs
 
             moving = list(compress(args, perturbed))

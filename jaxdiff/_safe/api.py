@@ -34,7 +34,7 @@ def safe(fun: F, *, has_aux: bool = False, kinks: bool = True) -> F:
         kinks: Whether the root of a sum of squares that are all zero has zero derivatives, as
             `jaxdiff.norm` has. The square of such a root keeps its true Hessian.
 
-    Example:
+    Examples:
         >>> def loss(x):
         ...     return jnp.where(x > 0, jnp.sqrt(x), 0.0).sum()
         >>> x = jnp.array([-1.0, 4.0])

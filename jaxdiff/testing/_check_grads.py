@@ -34,7 +34,7 @@ def check_grads(
         AssertionError: If a value or derivative is not finite, if a derivative is wrong, or if no
             mode applies. The message names the mode, the order and the leaf.
 
-    Example:
+    Examples:
         >>> jd.testing.check_grads(jd.normalize, ({"w": jnp.array([3e6, 4e6j])},))
         >>> jd.testing.check_grads(lambda x: x * jax.lax.stop_gradient(x), (3.0,))
         Traceback (most recent call last):
