@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from jaxdiff import _compat
+from jaxdiff._jaxpr.depth import within_recursion_limit
 from jaxdiff._jaxpr.report import Report
 from jaxdiff._placement.check import Checker
 from jaxdiff._placement.devices import DeviceOption
@@ -57,7 +58,8 @@ def check_placement(
 
     @functools.wraps(fun, updated=())
     def check(*args: Any, **kwargs: Any) -> Report:
-        return checker.report((*bound, *args), kwargs)
+        with within_recursion_limit("check_placement"):
+            return checker.report((*bound, *args), kwargs)
 
     return check
 

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxdiff import _compat
+from jaxdiff._jaxpr.depth import within_recursion_limit
 from jaxdiff._jaxpr.source import Location, calling_line
 from jaxdiff._jaxpr.walk import Scope, constants, scopes
 from jaxdiff._placement.arguments import Arguments
@@ -51,16 +52,11 @@ class Call:
             self._traced = [a or b for a, b in zip(moving, arrays, strict=True)]
             self.active = tuple(compress(moving, self._traced))
             try:
-                self.scope = self.trace(lambda fun, primals: fun(*primals))
+                with within_recursion_limit("plan"):
+                    self.scope = self.trace(lambda fun, primals: fun(*primals))
                 return
             except _NEEDS_VALUE as error:
                 failure = error
-            except RecursionError:
-                raise ValueError(
-                    "plan: the calls are nested too deeply to trace within Python's recursion "
-                    "limit. Remove jax.jit from inner functions, turn the recursion into a "
-                    "lax.scan, or raise the limit with sys.setrecursionlimit."
-                ) from None
         raise TypeError(
             "plan: the function's Python code needs the value of an array, but a plan runs "
             "nothing and knows only shapes, as under jax.jit. Use lax.cond or jnp.where for a "

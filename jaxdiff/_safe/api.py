@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 import jax
 
 from jaxdiff import _compat
+from jaxdiff._jaxpr.depth import within_recursion_limit
 from jaxdiff._jaxpr.walk import Scope
 from jaxdiff._safe.activity import Reach
 from jaxdiff._safe.build import Builder
@@ -63,7 +64,8 @@ def safe(fun: F, *, has_aux: bool = False, kinks: bool = True) -> F:
 
         if not _compat.is_transforming():
             return call()
-        return _repaired(call, has_aux, KinkBuilder() if kinks else Builder())
+        with within_recursion_limit("safe"):
+            return _repaired(call, has_aux, KinkBuilder() if kinks else Builder())
 
     return cast(F, safe_fun)
 

@@ -23,6 +23,7 @@ from jaxdiff._safe.traits import (
 )
 
 MOST_STEPS = 1_000_000
+MOST_LOOPS = 12  # Each `scan` is traced again for every one around it, and so are its masks.
 
 _INLINED = {"jit", "closed_call", "core_call", "eval_jaxpr"}
 _BODIES = {"scan", "cond", "while", "remat2"}
@@ -102,6 +103,13 @@ class Builder:
             raise ValueError(
                 f"safe: with its inner `jit`s inlined, the function has more than {MOST_STEPS:,} "
                 "operations. Write repeated calls as a `lax.scan`, or apply `safe` to its parts."
+            )
+        inner = (other.loops for body in step.bodies for other in body.steps)
+        step.loops = (step.name == "scan") + max(inner, default=0)
+        if step.loops > MOST_LOOPS:
+            raise ValueError(
+                f"safe: `scan`s are nested more than {MOST_LOOPS} deep. Merge some of the loops, or "
+                "apply `safe` to an inner function."
             )
         _note_effects(step)
         varies = step.name != "stop_gradient" and any(node.varies for node in step.operands)

@@ -64,6 +64,7 @@ class Step:
     has_effects: bool = False
     # Whether it reads the world or a reference, and so cannot be run a second time for its value.
     runs_once: bool = False
+    loops: int = 0  # How deeply `scan`s are nested in it, itself included.
     memo: dict[Any, Any] = dataclasses.field(default_factory=dict)
 
     @property
