@@ -1,4 +1,4 @@
-"""Right gradients for JAX: safe norms, masked operations and placement checks."""
+"""Right gradients for JAX: repairs NaN gradients, and names the line at fault."""
 
 # Exports load on first use, because `python -m jaxdiff doctor` runs this file too and has to
 # work where importing JAX crashes.
