@@ -27,7 +27,7 @@ def eigh(a: ArrayLike) -> tuple[jax.Array, jax.Array]:
     Returns:
         `w` of shape `(..., n)`, and `v` of shape `(..., n, n)` with the vectors as columns.
 
-    Example:
+    Examples:
         >>> def top(a):
         ...     return jd.linalg.eigh(a)[1][0, -1]
         >>> print(jax.grad(top)(jnp.diag(jnp.array([1.0, 1.0, 3.0])))[0])
@@ -53,7 +53,7 @@ def truncated_eigh(a: ArrayLike, k: int) -> tuple[jax.Array, jax.Array]:
     Returns:
         `w` of shape `(..., k)` and `v` of shape `(..., n, k)`.
 
-    Example:
+    Examples:
         >>> w, v = jd.linalg.truncated_eigh(jnp.diag(jnp.array([2.0, 0.0, -3.0, 0.0])), 2)
         >>> print(w, v.shape)
         [-3.  2.] (4, 2)

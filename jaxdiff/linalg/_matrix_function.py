@@ -39,7 +39,7 @@ def matrix_function(a: ArrayLike, fun: Callable[[jax.Array], ArrayLike]) -> jax.
     Raises:
         NotImplementedError: For a third derivative with respect to `a`.
 
-    Example:
+    Examples:
         >>> def corner(a):
         ...     return jd.linalg.matrix_function(a, jnp.sqrt)[0, 1]
         >>> print(jax.grad(corner)(4 * jnp.eye(2)).round(5))

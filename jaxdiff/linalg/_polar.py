@@ -24,7 +24,7 @@ def polar(a: ArrayLike) -> tuple[jax.Array, jax.Array]:
     Returns:
         `u` of shape `(..., m, n)` and `p` of shape `(..., n, n)`.
 
-    Example:
+    Examples:
         >>> print(jax.grad(lambda a: jd.linalg.polar(a)[0][0, 1])(jnp.eye(2)))
         [[ 0.   0.5]
          [-0.5  0. ]]
@@ -43,7 +43,7 @@ def align(basis: ArrayLike, reference: ArrayLike) -> jax.Array:
         basis: An array `(..., n, k)`, usually with orthonormal columns.
         reference: An array of the same shape, such as the previous step's basis.
 
-    Example:
+    Examples:
         >>> swapped = jnp.array([[0.0, -1.0], [1.0, 0.0], [0.0, 0.0]])
         >>> print(jnp.allclose(jd.linalg.align(swapped, jnp.eye(3, 2)), jnp.eye(3, 2)))
         True

@@ -30,7 +30,7 @@ def qr(a: ArrayLike) -> tuple[jax.Array, jax.Array]:
     Returns:
         `q` of shape `(..., m, min(m, n))` and `r` of shape `(..., min(m, n), n)`.
 
-    Example:
+    Examples:
         >>> padded = jnp.array([[3.0, 0.0], [4.0, 0.0]])
         >>> print(jax.grad(lambda a: jd.linalg.qr(a)[1][0, 0])(padded)[:, 0].round(3))
         [0.6 0.8]

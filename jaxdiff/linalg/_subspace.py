@@ -33,7 +33,7 @@ def dominant_subspace(a: ArrayLike, k: int) -> jax.Array:
     Returns:
         An array `(..., n, k)`.
 
-    Example:
+    Examples:
         >>> a = jnp.diag(jnp.array([2.0, 2.0, 0.0]))
         >>> print(jax.jvp(lambda a: jd.linalg.dominant_subspace(a, 2), (a,), (a + 1,))[1][2])
         [0.5 0.5]

@@ -31,7 +31,7 @@ def svd(a: ArrayLike) -> Factors:
     Returns:
         Arrays of shapes `(..., m, r)`, `(..., r)` and `(..., r, n)`, where `r = min(m, n)`.
 
-    Example:
+    Examples:
         >>> def top(a):
         ...     return jd.linalg.svd(a)[0][1, 0]
         >>> print(jax.grad(top)(jnp.diag(jnp.array([2.0, 0.0, 0.0])))[1])
@@ -57,7 +57,7 @@ def truncated_svd(a: ArrayLike, k: int) -> Factors:
     Returns:
         Arrays of shapes `(..., m, k)`, `(..., k)` and `(..., k, n)`.
 
-    Example:
+    Examples:
         >>> u, s, vh = jd.linalg.truncated_svd(jnp.array([[0.0, -3.0, 0.0], [2.0, 0.0, 0.0]]), 1)
         >>> print(s, u.shape, vh.shape)
         [3.] (2, 1) (1, 3)
@@ -78,7 +78,7 @@ def low_rank(a: ArrayLike, k: int) -> jax.Array:
         a: An array `(..., m, n)`.
         k: A static integer from 1 to `min(m, n)`.
 
-    Example:
+    Examples:
         >>> a = jnp.diag(jnp.array([2.0, 2.0, 0.0]))
         >>> print(jax.jvp(lambda a: jd.linalg.low_rank(a, 2), (a,), (jnp.ones((3, 3)),))[1])
         [[1. 1. 1.]
