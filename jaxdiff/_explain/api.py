@@ -18,8 +18,11 @@ from jaxdiff._explain.program import Program
 from jaxdiff._explain.suspects import warnings
 from jaxdiff._jaxpr.report import Finding, Report, at
 from jaxdiff._jaxpr.source import calling_line
+from jaxdiff._jaxpr.walk import scopes
 from jaxdiff._safe import safe
 
+# In equations. Trying `safe` takes longer than all the rest, and yields only a hint.
+_SAFE_TRIED_UP_TO = 10_000
 _SAFE_HINT = "jaxdiff.safe repairs it for this input: differentiate jaxdiff.safe(fun) instead."
 
 
@@ -102,6 +105,8 @@ def _findings(program: Program) -> list[Finding]:
 
 
 def _with_safe(program: Program, faults: list[Finding]) -> list[Finding]:
+    if sum(len(scope.jaxpr.eqns) for scope in scopes(program.forward)) > _SAFE_TRIED_UP_TO:
+        return faults
     try:
         value, *gradients = program.run(program.differentiated(safe(program.loss)))
     except Exception:  # Whatever stops `safe` makes it no remedy, and leaves the diagnosis true.
