@@ -44,8 +44,7 @@ def definition(eqn: core.JaxprEqn) -> Location | None:
     if kind == "custom_linear_solve":
         return None
     if kind == "jaxdiff_call":
-        # The twin, beneath any `vmap`, is a partial application to a `jax.custom_vjp`.
-        return defined_at(inspect.unwrap(eqn.params["rule"].with_vjp).args[0].fun)
+        return defined_at(eqn.params["rule"].source)
     body = body_of(eqn)
     parts = _DESCRIPTION.fullmatch(body.debug_info.func_src_info)
     stated = None

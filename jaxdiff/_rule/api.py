@@ -168,7 +168,9 @@ class custom_vjp(Generic[T]):
         reverse_only: Any = jax.custom_vjp(self.fun, self.nondiff_argnums)
         reverse_only.defvjp(self.fwd, self.bwd, *self._options)
         plain, with_vjp = (functools.partial(flat, f) for f in (self.fun, reverse_only))
-        return Rule(self._name, plain, with_vjp, leaves), result_types[0][0]
+        rule = Rule(self._name, plain, with_vjp, leaves)
+        rule.source = self.fun
+        return rule, result_types[0][0]
 
 
 def _static_key(value: Any) -> tuple[type, Any]:

@@ -81,6 +81,7 @@ class Rule:
         self._derivatives: TraceCache[Derivative] = TraceCache()
         self._batched: TraceCache[Rule] = TraceCache()
         self.primal = self._trace(fun, args, "The function")
+        self.source: Any = None  # The function as its author wrote it.
         # For each leading axis of the results that `vmap` made, that axis in each argument.
         self.mapped_axes: list[tuple[int | None, ...]] = []
 
@@ -98,6 +99,7 @@ class Rule:
         def trace() -> Rule:
             fun = jax.vmap(jaxpr_as_fun(self.primal), **vmap_options)
             rule = Rule(self.name, fun, jax.vmap(self.with_vjp, **vmap_options), args)
+            rule.source = self.source
             outer = vmap_options["in_axes"]
             inner = (tuple(map(_shifted, axes, outer)) for axes in self.mapped_axes)
             rule.mapped_axes = [outer, *inner]

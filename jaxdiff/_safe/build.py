@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -40,10 +40,10 @@ class Builder:
     """Collects the steps of one program.
 
     Args:
-        opens: The primitives with custom rules that are replaced by the function's own code.
+        opens: Tells which calls with a custom rule are replaced by the function's own code.
     """
 
-    def __init__(self, opens: Collection[str] = ()) -> None:
+    def __init__(self, opens: Callable[[core.JaxprEqn], bool] = lambda eqn: False) -> None:
         self._opens = opens
         self._steps: list[Step] = []
         self._shared: dict[Any, list[Node]] = {}
@@ -87,6 +87,8 @@ class Builder:
     def add(self, eqn: core.JaxprEqn, operands: list[Node]) -> list[Node]:
         """Adds an equation as it is, unless the program has it already."""
         name = eqn.primitive.name
+        if name == "jaxdiff_perturbed":  # This program would ask it of a value that is frozen.
+            return [self.constant(np.bool_(operands[0].varies), eqn.outvars[0].aval)]
         if name in _BODIES:
             step = Step(eqn, name, operands)
             step.bodies = [self.fresh().build(*body) for body in bodies(eqn, operands)]
@@ -108,7 +110,7 @@ class Builder:
         step.loops = (step.name == "scan") + max(inner, default=0)
         if step.loops > MOST_LOOPS:
             raise ValueError(
-                f"safe: `scan`s are nested more than {MOST_LOOPS} deep. Merge some of the loops, or "
+                f"safe: `scan`s are nested more than {MOST_LOOPS} deep. Merge some loops, or "
                 "apply `safe` to an inner function."
             )
         _note_effects(step)
@@ -177,7 +179,7 @@ class Builder:
         if name == "jaxdiff_tangent":  # It stands for its own evaluation.
             push_forward = functools.partial(eqn.primitive.impl, **eqn.params)
             return Scope.of(jax.make_jaxpr(push_forward)(*(node.aval for node in args))), args
-        if name in self._opens:
+        if name in RULE_CALLS and self._opens(eqn):
             scope, positions = primal_of(eqn)
             return scope, [args[i] for i in positions]
         return None

@@ -4,18 +4,16 @@ The zero is written as `0 * s`, which discards nothing: a singularity before or 
 shows. A sum that merely underflowed is no kink, and stays non-finite.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
 from jaxdiff._safe.build import Builder
 from jaxdiff._safe.program import Node
-from jaxdiff._safe.roots import Roots
-from jaxdiff._safe.squares import Squares
+from jaxdiff._safe.roots import Root, Roots, ones_like
+from jaxdiff._safe.squares import Squares, nonzero
 from jaxdiff._safe.traits import is_library_function
 
 
@@ -30,61 +28,62 @@ class KinkBuilder(Builder):
         return KinkBuilder()
 
     def apply(self, eqn: core.JaxprEqn, operands: list[Node]) -> list[Node]:
-        name = eqn.primitive.name
-        if name in ("remat2", "cond", "scan"):
+        if eqn.primitive.name in ("remat2", "cond", "scan"):
             return self.roots.through_bodies(eqn, operands)
-        results = self.add(eqn, operands)
-        if len(results) != 1 or not results[0].varies:
-            return results
-        (result,), x = results, operands[0] if operands else results[0]
-        is_root = name == "sqrt" or (name == "pow" and operands[1].scalar == 0.5)
-        if is_root and x in self.squares and x.shape == result.shape and not _is_complex(x):
-            root = self.call(_flattened, result, self.squares.witness(x), x)
-            self.roots.add(root, lambda: x)
-            return [root]
-        if name == "abs" and _is_complex(x):
-            return [self._length(result, [x])]
-        square = self.roots.visit(result)
-        self.squares.visit(result, square)
-        return [square]
+        return [self._rewritten(node) if node.varies else node for node in self.add(eqn, operands)]
 
     def called(self, eqn: core.JaxprEqn, operands: list[Node], results: list[Node]) -> list[Node]:
         # `hypot` rescales its arguments, which hides its squares and leaves it a slope of ½ at 0.
         is_hypot = eqn.params.get("name") == "hypot" and is_library_function(eqn.params["jaxpr"])
-        if not is_hypot or not results[0].varies:
-            return results
-        if any(x.shape not in ((), results[0].shape) for x in operands):
-            operands = [self.call(_aligned, x, results[0]) for x in operands]
-        return [self._length(results[0], operands)]
+        return [self._length(results[0], operands)] if is_hypot and results[0].varies else results
+
+    def _rewritten(self, node: Node) -> Node:
+        step = node.step
+        if step is None or not step.operands:
+            return node
+        x = step.operands[0]
+        is_root = step.name == "sqrt" or (step.name == "pow" and step.operands[1].scalar == 0.5)
+        if is_root and x in self.squares and x.shape == node.shape and not _is_complex(x):
+            witness = self.squares.witness(x)
+            is_smooth = self.call(lambda w, r: lax.bitwise_or(w, nonzero(r)), witness, node)
+            return self._flattened(node, is_smooth, x, lambda: x)
+        if step.name == "abs" and _is_complex(x):
+            return self._length(node, [x])
+        square = self.roots.visit(node)
+        self.squares.visit(node, square)
+        return square
 
     def _length(self, length: Node, parts: Sequence[Node]) -> Node:
         """The Euclidean length of `parts`, which is exactly zero only if they all are."""
-        dtype = length.aval.dtype
 
-        def total(term: Any, *xs: Any) -> Any:
-            terms = [lax.convert_element_type(term(x).real, dtype) for x in xs]
-            return sum(terms[1:], terms[0])
+        def total(term: Callable[[Any], Any]) -> Node:
+            def added(like: Any, *xs: Any) -> Any:
+                result = lax.full_like(like, 0)
+                for x in map(term, xs):
+                    x = lax.convert_element_type(x.real, like.dtype)
+                    result = lax.add(result, lax.broadcast_to_rank(x, like.ndim))
+                return result
 
-        def flattened(r: Any, *xs: Any) -> Any:
-            return _flattened(r, False, total(lambda x: x, *xs))
+            return self.call(added, length, *parts)
 
-        root = self.call(flattened, length, *parts)
-        self.roots.add(root, lambda: self.call(lambda *xs: total(_squared, *xs), *parts))
-        return root
+        is_smooth = self.call(nonzero, length)
+        squares = lambda: total(lambda x: lax.mul(x, x.conj()))  # noqa: E731
+        return self._flattened(length, is_smooth, total(lambda x: x), squares)
 
+    def _flattened(
+        self, root: Node, is_smooth: Node, argument: Node, radicand: Callable[[], Node]
+    ) -> Node:
+        def flatten(is_smooth: Any, root: Any, argument: Any) -> Any:
+            flat = lax.mul(argument, lax.full_like(argument, 0, shape=()))
+            return lax.select(is_smooth, root, lax.abs(flat))
 
-def _flattened(root: Any, witness: Any, argument: Any) -> Any:
-    flat = lax.mul(argument, lax.full_like(argument, 0, shape=()))
-    is_smooth = lax.bitwise_or(witness, lax.ne(root, lax.full_like(root, 0, shape=())))
-    return lax.select(is_smooth, root, lax.abs(flat))
+        def make() -> Root:
+            marked = self.call(lambda p, s: lax.select(p, ones_like(s), s), is_smooth, radicand())
+            return Root(marked, self.call(ones_like, marked))
 
-
-def _squared(x: Any) -> Any:
-    return jnp.asarray(x) * jnp.conj(x)
-
-
-def _aligned(x: Any, like: Any) -> Any:
-    return jnp.broadcast_to(x, jax.typeof(like).shape)
+        node = self.call(flatten, is_smooth, root, argument)
+        self.roots.add(node, make)
+        return node
 
 
 def _is_complex(node: Node) -> bool:

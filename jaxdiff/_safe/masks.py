@@ -29,6 +29,7 @@ class _Bits:
         self.serial = next(_serials)  # Ordering by address would make programs irreproducible.
         self.shape = tuple(shape)
         self.derived: dict[Any, Any] = {}
+        self.is_on_host = False
         self._make = make
 
     @functools.cached_property
@@ -59,7 +60,10 @@ class Mask:
             array = np.asarray(array)
             if array.all() or not array.any():
                 return ALL if array.all() else NONE
-        return Mask.later(array.shape, lambda: array, dims)
+        mask = Mask.later(array.shape, lambda: array, dims)
+        for factor in mask.factors or ():
+            factor.bits.is_on_host = isinstance(array, np.ndarray)
+        return mask
 
     @staticmethod
     def later(
@@ -106,7 +110,9 @@ class Mask:
                 _combine(np.logical_or, lax.bitwise_or, a.along(dims), b.along(dims)), dims
             )
 
-        return common & a._memo(("or", b), either)
+        # A long run of unions on the host would keep every partial result.
+        is_on_host = all(factor.bits.is_on_host for factor in (*a.factors, *b.factors))
+        return common & (either() if is_on_host else a._memo(("or", b), either))
 
     def __invert__(self) -> "Mask":
         if not self.factors:

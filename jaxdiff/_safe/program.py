@@ -80,6 +80,15 @@ class Program:
     memo: dict[Any, Any] = dataclasses.field(default_factory=dict)
 
 
+def all_steps(program: Program) -> Iterator[Step]:
+    """The steps of a program and of the bodies in it."""
+    pending = [program]
+    while pending:
+        for step in pending.pop().steps:
+            pending += step.bodies
+            yield step
+
+
 def needed(steps: Sequence[Step], outputs: Iterable[Node]) -> list[Step]:
     """The steps that have effects, or that `outputs` or those depend on."""
     used = set(outputs)

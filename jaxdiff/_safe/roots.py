@@ -13,17 +13,16 @@ from jaxdiff._safe.build import bodies, input_like
 from jaxdiff._safe.program import Node, Step, on_demand
 from jaxdiff._safe.squares import base_of, is_square
 from jaxdiff._safe.traits import MOVES
-from jaxdiff._sharding import broadcast_like
 
 if TYPE_CHECKING:
     from jaxdiff._safe.kinks import KinkBuilder
 
 
-class _Root(NamedTuple):
-    """A value that is ±scale √radicand wherever `radicand` is zero. No scale stands for 1."""
+class Root(NamedTuple):
+    """Two arrays of a value's own type. At a kink, the value is scale √radicand."""
 
-    radicand: Node
-    scale: Node | None = None
+    radicand: Node  # Exactly 0 at a kink, and 1 elsewhere.
+    scale: Node
 
 
 class Roots:
@@ -31,110 +30,118 @@ class Roots:
 
     def __init__(self, builder: "KinkBuilder") -> None:
         self._builder = builder
-        self._radicands: dict[Node, Callable[[], Node] | None] = {}
-        self._roots: dict[Node, _Root] = {}
+        # How to make each one's `Root`, or `None` if that follows from its operands.
+        self._makers: dict[Node, Callable[[], Root] | None] = {}
+        self._roots: dict[Node, Root] = {}
 
     def __contains__(self, node: Node) -> bool:
-        return node in self._radicands
+        return node in self._makers
 
-    def add(self, node: Node, radicand: Callable[[], Node]) -> None:
-        self._radicands.setdefault(node, radicand)
+    def add(self, node: Node, make: Callable[[], Root]) -> None:
+        self._makers.setdefault(node, make)
 
     def visit(self, node: Node) -> Node:
         """Notes a node that is a root. For the square of one, returns a better node."""
-        step = node.step
-        rooted = [] if step is None else [x for x in step.operands if x in self]
-        if step is None or not rooted:
+        step, call = node.step, self._builder.call
+        if step is None or not any(x in self for x in step.operands):
             return node
-        if is_square(step) and step.operands[0] in self:
-            return self._builder.call(_at_kinks, node, self.square(step.operands[0]))
-        if step.name == "dot_general" and base_of(step) is not None:
-            square = self.square(rooted[0])
-            return self._builder.call(functools.partial(_plus_kinks, step.eqn), node, square)
-        if step.name == "mul" and len(rooted) == 2:
-            a, b = map(self._root, rooted)
+        first, *others = step.operands
+        if is_square(step) and first in self:
+            root = self.of(first)
+            return call(_squared_at_kinks, node, *root, root.scale)
+        if step.name == "dot_general" and base_of(step) is first is others[0]:
+            return call(functools.partial(_plus_kinks, step.eqn), node, *self.of(first))
+        if step.name == "mul" and first in self and others[0] in self:
+            a, b = self.of(first), self.of(others[0])
             if a.radicand is b.radicand:
-                return self._builder.call(_at_kinks, node, self._scaled(*a, b.scale))
-        elif step.name in ("mul", "neg", *MOVES) or (
-            step.name == "div" and rooted == step.operands[:1]
-        ):
-            self._radicands.setdefault(node, None)
+                return call(_squared_at_kinks, node, *a, b.scale)
+        if step.name in ("mul", "neg", *MOVES) or (step.name == "div" and first in self):
+            self._makers.setdefault(node, None)
         return node
 
-    def square(self, node: Node) -> Node:
-        """A smooth stand-in for the square of `node`, wherever that stand-in is zero."""
+    def of(self, node: Node) -> Root:
+        """The root that `node` is. Any other node counts as one without kinks."""
         if node not in self:
-            return self._builder.call(lambda x: lax.full_like(x, 1), node)
-        root = self._root(node)
-        square = self._scaled(*root, root.scale)
-        if square.shape == node.shape:
-            return square
-        return self._builder.call(lambda s: broadcast_like(s, node.aval, range(s.ndim)), square)
+            return Root(*[self._builder.call(ones_like, node)] * 2)
+        return on_demand(node, self._roots, self._sources, self._find)
 
     def through_bodies(self, eqn: core.JaxprEqn, operands: list[Node]) -> list[Node]:
-        """Adds a step with bodies, and the square of each root that enters or leaves them."""
+        """Adds a step with bodies, and the `Root` of each root that enters or leaves them."""
         consts, carries = _compat.scan_layout(eqn) if eqn.primitive.name == "scan" else (0, 0)
-        entering = [i for i, x in enumerate(operands) if x in self and i >= consts + carries]
-        squares = [self.square(operands[i]) for i in entering]
+        carried = range(consts, consts + carries)
+        entering = [i for i, x in enumerate(operands) if x in self and i not in carried]
+        step = Step(eqn, eqn.primitive.name, list(operands))
+        for i in entering:
+            parts: Any = self.of(operands[i])
+            if i < consts:  # A further operand of a `scan` can only be a sequence.
+                repeated = functools.partial(lax.broadcast, sizes=(eqn.params["length"],))
+                parts = [self._builder.call(repeated, part) for part in parts]
+            step.operands += parts
+
         built = []
         for scope, inputs in bodies(eqn, operands):
-            builder = self._builder.fresh()
-            roots = [inputs[i - len(operands)] for i in entering]
-            extra = [input_like(None, root.aval) for root in roots]
-            for root, square in zip(roots, extra, strict=True):
-                builder.roots.add(root, functools.partial(lambda x: x, square))
+            builder, extra = self._builder.fresh(), []
+            for root in (inputs[i - len(operands)] for i in entering):
+                extra += [input_like(None, root.aval), input_like(None, root.aval)]
+                builder.roots.add(root, functools.partial(Root, *extra[-2:]))
             built.append((builder, [*inputs, *extra], builder.inline(scope, inputs)))
 
         count = len(eqn.outvars)
         leaving = [i for i in range(carries, count) if any(ys[i] in b.roots for b, _, ys in built)]
-        step = Step(eqn, eqn.primitive.name, [*operands, *squares])
         for builder, inputs, outputs in built:
-            extra = [builder.roots.square(outputs[i]) for i in leaving]
+            extra = [part for i in leaving for part in builder.roots.of(outputs[i])]
             step.bodies.append(builder.finish(inputs, [*outputs, *extra]))
         avals = [var.aval for var in eqn.outvars]
-        results = self._builder.append(step, [*avals, *(avals[i] for i in leaving)])
-        for i, square in zip(leaving, results[count:], strict=True):
-            self.add(results[i], functools.partial(lambda x: x, square))
+        results = self._builder.append(step, avals + [avals[i] for i in sorted(2 * leaving)])
+        for i, *parts in zip(leaving, results[count::2], results[count + 1 :: 2], strict=True):
+            self.add(results[i], functools.partial(Root, *parts))
         return results[:count]
 
-    def _root(self, node: Node) -> _Root:
-        return on_demand(node, self._roots, self._sources, self._find_root)
-
     def _sources(self, node: Node) -> list[Node]:
-        if self._radicands[node] is not None or node.step is None:
+        if self._makers[node] is not None or node.step is None:
             return []
         return [x for x in node.step.operands if x in self]
 
-    def _find_root(self, node: Node) -> None:
-        radicand, step, builder = self._radicands[node], node.step, self._builder
-        if radicand is not None:
-            self._roots[node] = _Root(radicand())
-            return
+    def _find(self, node: Node) -> None:
+        make = self._makers[node]
+        self._roots[node] = self._derived(node) if make is None else make()
+
+    def _derived(self, node: Node) -> Root:
+        builder, step = self._builder, node.step
         assert step is not None
         if step.name in MOVES:
-            operands = [self.square(x) if x.is_inexact else x for x in step.operands]
-            self._roots[node] = _Root(builder.add(step.eqn, operands)[0])
-            return
-        (source,) = self._sources(node)
-        root = self._roots[source]
-        scale = root.scale or builder.call(lambda x: lax.full_like(x, 1, shape=()), source)
-        others = [x for x in step.operands if x is not source]
-        self._roots[node] = root._replace(
-            scale=builder.call(getattr(lax, step.name), scale, *others)
-        )
-
-    def _scaled(self, node: Node, *scales: Node | None) -> Node:
-        for scale in filter(None, scales):
-            node = self._builder.call(lax.mul, node, scale)
-        return node
+            roots = [self.of(x) if x.is_inexact else (x, x) for x in step.operands]
+            moved = (builder.add(step.eqn, list(parts)) for parts in zip(*roots, strict=True))
+            radicand, scale = (results[step.results.index(node)] for results in moved)
+            return Root(radicand, scale)
+        x, *others = step.operands if step.operands[0] in self else step.operands[::-1]
+        radicand, scale = self.of(x)
+        scale = builder.call(getattr(lax, step.name), scale, *others)
+        if step.name == "mul" and others[0] in self:  # Either factor can be at its kink.
+            other = self.of(others[0])
+            scale = builder.call(_at_kinks, builder.call(lax.mul, other.scale, x), radicand, scale)
+            radicand = builder.call(lax.mul, radicand, other.radicand)
+        return Root(builder.call(_stretched, radicand, node), scale)
 
 
-def _at_kinks(value: Any, square: Any) -> Any:
-    square = lax.add(square, lax.full_like(value, 0))
-    return lax.select(lax.eq(square, lax.full_like(square, 0)), square, value)
+def ones_like(x: Any) -> Any:
+    return lax.full_like(x, 1)
 
 
-def _plus_kinks(eqn: core.JaxprEqn, value: Any, square: Any) -> Any:
-    """An inner product of roots has no derivative at their kinks, so theirs can be added."""
-    terms = _at_kinks(lax.full_like(square, 0), square)
-    return lax.add(value, bind(eqn, [terms, lax.full_like(terms, 1)])[0])
+def _stretched(x: Any, like: Any) -> Any:
+    return x if x.shape == like.shape else lax.mul(x, ones_like(like))
+
+
+def _at_kinks(elsewhere: Any, radicand: Any, value: Any) -> Any:
+    is_kink = lax.eq(_stretched(radicand, elsewhere), lax.full_like(radicand, 0, shape=()))
+    return lax.select(is_kink, _stretched(value, elsewhere), elsewhere)
+
+
+def _squared_at_kinks(value: Any, radicand: Any, *scales: Any) -> Any:
+    return _at_kinks(value, radicand, functools.reduce(lax.mul, scales, radicand))
+
+
+def _plus_kinks(eqn: core.JaxprEqn, value: Any, radicand: Any, scale: Any) -> Any:
+    """Roots have zero derivatives at their kinks, so an inner product lacks just those terms."""
+    terms = _squared_at_kinks(lax.full_like(radicand, 0), radicand, scale, scale)
+    return lax.add(value, bind(eqn, [terms, ones_like(terms)])[0])

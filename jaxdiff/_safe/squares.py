@@ -26,6 +26,7 @@ class Squares:
     def __init__(self, builder: Builder) -> None:
         self._builder = builder
         self._steps: dict[Node, Step] = {}
+        self._positions: dict[Node, int] = {}
         self._witnesses: dict[Node, Node] = {}
 
     def __contains__(self, node: Node) -> bool:
@@ -36,6 +37,7 @@ class Squares:
         step = node.step
         if step is not None and (base_of(step) is not None or self._extends(step)):
             self._steps[alias] = step
+            self._positions[alias] = step.results.index(node)
 
     def witness(self, node: Node) -> Node:
         """Where some term of the sum is not zero, before any of them can underflow."""
@@ -59,10 +61,11 @@ class Squares:
         step, builder = self._steps[node], self._builder
         base = base_of(step)
         if base is not None and step.name not in _PRODUCTS:
-            self._witnesses[node] = builder.call(_nonzero, base)
+            self._witnesses[node] = builder.call(nonzero, base)
         else:
             operands = [self._operand(step, x, base) for x in step.operands]
-            self._witnesses[node] = builder.call(functools.partial(_any_term, step), *operands)
+            any_term = functools.partial(_any_term, step, self._positions[node])
+            self._witnesses[node] = builder.call(any_term, *operands)
 
     def _operand(self, step: Step, node: Node, base: Node | None) -> Node:
         if not node.is_inexact:
@@ -72,11 +75,11 @@ class Squares:
         if base is not None:
             weight = _weight(node, base) if step.name == "mul" else None
             if weight is None:
-                return self._builder.call(_nonzero, node)
+                return self._builder.call(nonzero, node)
             node = weight
         # A constant weight of zero drops its term. One with a derivative makes a true singularity.
         is_fixed = not node.varies and step.name != "div"
-        return self._builder.call(_nonzero if is_fixed else _always, node)
+        return self._builder.call(nonzero if is_fixed else _always, node)
 
 
 def base_of(step: Step) -> Node | None:
@@ -115,8 +118,8 @@ def _unconjugated(node: Node) -> Node:
     return node.step.operands[0] if node.step is not None and node.step.name == "conj" else node
 
 
-def _any_term(step: Step, *operands: Any) -> Any:
-    """The witness of a step, from those of its operands. Unlike floats, booleans fuse."""
+def _any_term(step: Step, position: int, *operands: Any) -> Any:
+    """The witness of a result, from those of the operands. Unlike floats, booleans fuse."""
     if step.name in ("reduce_sum", "reduce_max") and step.params.get("out_sharding") is None:
         return lax.reduce_or(operands[0], step.params["axes"])
     if step.name in ("add", "add_any", "max"):
@@ -127,10 +130,10 @@ def _any_term(step: Step, *operands: Any) -> Any:
         return operands[0]
     pairs = zip(step.operands, operands, strict=True)
     counts = [lax.convert_element_type(x, node.aval.dtype) for node, x in pairs]
-    return _nonzero(bind(step.eqn, counts)[0])
+    return nonzero(bind(step.eqn, counts)[position])
 
 
-def _nonzero(x: Any) -> Any:
+def nonzero(x: Any) -> Any:
     return lax.ne(x, lax.full_like(x, 0, shape=()))
 
 

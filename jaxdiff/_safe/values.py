@@ -103,7 +103,7 @@ class Values:
             return nested.rebuilt(step, run, operands, Builder())
         if not step.has_effects:
             return apply(step, operands)
-        if step.name in RULE_CALLS and self._frozen:
+        if step.name in RULE_CALLS:  # Its rule would repeat the effects.
             scope, positions = primal_of(step.eqn)
             inputs = [input_like(step.operands[i], step.operands[i].aval) for i in positions]
             return run(Builder().build(scope, inputs), [operands[i] for i in positions])

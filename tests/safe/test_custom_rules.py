@@ -63,6 +63,29 @@ def test_a_rule_that_multiplies_by_a_mask_can_precede_a_singularity():
     )
 
 
+def test_a_rule_may_test_its_tangent_or_call_a_function_that_disagrees_with_its_own():
+    one_sided = jax.custom_jvp(lambda x: jnp.zeros_like(x))
+    one_sided.defjvps(lambda t, y, x: jnp.where(t > 0, t, 0))
+    outer = jax.custom_jvp(lambda x, y: x)
+    outer.defjvps(lambda t, _, x, y: t * straight_clip(y), None)
+
+    def slopes(safe):
+        mixed = jax.grad(lambda y: jax.grad(safe(lambda x, y: outer(x, jnp.exp(y))))(1.0, y))
+        return jax.jvp(safe(lambda x: one_sided(jnp.sin(x))), (1.0,), (1.0,))[1], mixed(2.0)
+
+    np.testing.assert_allclose(jax.jit(lambda: slopes(jd.safe))(), [np.cos(1), np.exp(2)])
+
+
+def test_a_rule_that_closes_over_a_computed_array_is_named():
+    def fun(x):
+        scale, op = jnp.cos(lax.stop_gradient(x)), jax.custom_jvp(lambda x: x)
+        op.defjvps(lambda t, y, x: t * scale)
+        return op(x)
+
+    with pytest.raises(TypeError, match="closes over an array"):
+        jax.grad(jd.safe(fun))(1.0)
+
+
 def test_a_dead_row_stays_out_of_the_weights_of_a_reverse_only_rule():
     x = np.array([[1.0, 2], [np.nan, np.inf]])
     assert_repaired(

@@ -220,3 +220,19 @@ def test_a_large_layer_keeps_its_other_masks():
         lambda w: jax.nn.relu(x[rows] @ w).sum() ** 2,
         w,
     )
+
+
+# Plain JAX is right on these, in forward mode. Each has an entry that a careless mask would lose.
+SOUND = {
+    "subtract": lambda x: jnp.sin(jnp.maximum(x, 0).at[jnp.array([0])].subtract(3 * x[1:])),
+    "clamped index": lambda x: jnp.sin(x)[jnp.array([0, 5])],
+    "complex maximum": lambda x: jnp.sin(lax.complex(x, x)).max().imag,
+    "clip, then mix": lambda x: jnp.cos(jnp.cumsum(jax.nn.relu(x - 1.5)) @ jnp.outer(x, x)),
+}
+
+
+@pytest.mark.parametrize("name", SOUND)
+def test_a_sound_derivative_stays(name):
+    fun = SOUND[name]
+    found, plain = jax.jit(lambda x: [jax.jacfwd(f)(x) for f in (jd.safe(fun), fun)])(X[1:] / 4)
+    np.testing.assert_allclose(found, plain, rtol=1e-14)

@@ -88,6 +88,12 @@ def test_it_composes_from_outside(outside):
     np.testing.assert_allclose(found, [SLOPE, CURVATURE, CURVATURE])
 
 
+def test_a_repair_within_a_repair_that_is_differentiated_only_later():
+    inner = jd.safe(lambda x: jnp.sin(jnp.maximum(x, 0)).sum())
+    found = jax.grad(jax.jit(jd.safe(lambda x: inner(2 * x))))(X)
+    np.testing.assert_allclose(found, [0, 2 * np.cos(8)])
+
+
 def test_an_argument_that_only_an_outer_transformation_differentiates():
     fun = jd.safe(lambda x, floor: jnp.sqrt(jnp.maximum(x, floor)) ** 3)
     mixed = jax.jacfwd(jax.jit(jax.value_and_grad(fun)), argnums=1)
@@ -123,6 +129,12 @@ def test_rows_of_a_mapped_while_loop_stop_on_their_own():
     np.testing.assert_array_equal(found, [[0.75, 0.75], [0.5, 0.125]])
 
 
+def with_a_rule(root):
+    op = jax.custom_jvp(root)
+    op.defjvps(lambda t, y, x: t / (2 * y))
+    return op
+
+
 @pytest.mark.parametrize(
     "around",
     [
@@ -130,6 +142,7 @@ def test_rows_of_a_mapped_while_loop_stop_on_their_own():
         jax.jit,
         lambda f: lambda x: lax.map(f, x[None])[0],
         lambda f: lambda x: lax.cond(x[1] > 0, f, jnp.sin, x),
+        with_a_rule,
     ],
 )
 def test_effects_happen_once_and_keep_nothing_alive(around):

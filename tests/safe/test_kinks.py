@@ -32,6 +32,10 @@ ROOTS = {
     "norm of norms": (lambda x: norm(norm(jnp.stack([x, x]), axis=0)), 4 * EYE),
     "scaled": (lambda x: -3 * norm(x) / 2, 4.5 * EYE),
     "moved": (lambda x: norm(jnp.stack([x + 1, 2 * x]), axis=1)[::-1][0], 8 * EYE),
+    "unpacked": (lambda x: [*norm(jnp.stack([x + 1, x]), axis=1)][1], 2 * EYE),
+    "unpacked squares": (lambda x: jnp.sqrt(jnp.add(*jnp.split(x**2, 2)))[0], 2 * EYE),
+    "over a norm": (lambda x: norm(x) / norm(0 * x + WEIGHTS), 2 * EYE / 13),
+    "times a norm": (lambda x: norm(0 * x + WEIGHTS) * norm(x), 26 * EYE),
     "checkpoint": (jax.checkpoint(norm), 2 * EYE),
     "cond": (lambda x: lax.cond(x[0] < 1, norm, jnp.sum, x), 2 * EYE),
     "scan": (lambda x: lax.map(norm, x[None])[0], 2 * EYE),
@@ -66,11 +70,26 @@ def test_a_root_is_flat_at_zero_and_its_square_is_not(name):
         (lambda x: jnp.exp(-((norm(x) / 2) ** 2)), -0.5),
         (lambda x: jnp.dot(*[norm(x[:, None], axis=1)] * 2), 2),
         (lambda x: jax.checkpoint(jnp.square)(norm(x)), 2),
+        (lambda x: (lambda r: lax.map(lambda w: w * r**2, WEIGHTS).sum())(norm(x)), 10),
     ],
 )
 def test_other_ways_to_square_a_root(fun, factor):
     found = jax.jit(jax.jacrev(jax.grad(jd.safe(fun))))(np.zeros(2))
     np.testing.assert_allclose(found, factor * EYE, atol=1e-14)
+
+
+def test_a_scale_of_zero_or_a_tiny_root_makes_no_kink():
+    def funs(k):
+        r = jnp.where(EYE[0] > 0, norm(jnp.array([[3.0, 4], [1, 1]]) + 0 * k, axis=1), 0)
+        tiny = norm(jnp.stack([k + 2.0**-13, k])).astype("float16") * 128
+        return jnp.stack([(k * r * r).sum(), (k * r) @ (k * r), tiny.astype(float) ** 2])
+
+    def orders(fun):
+        return lambda k: (fun(k), jax.jacfwd(fun)(k), jax.jacfwd(jax.jacfwd(fun))(k)[:2])
+
+    value, slope, curvature = jax.jit(orders(jd.safe(funs)))(0.0)
+    assert (value.tolist(), slope.tolist()) == ([0, 0, 2**-12], [25, 0, 4])
+    assert curvature.tolist() == [0, 50]
 
 
 SINGULAR = {

@@ -64,3 +64,11 @@ def test_gradients_are_those_of_one_device_and_stay_split(axis_type, make, cpus,
         np.testing.assert_allclose(a, b, rtol=1e-12)
     assert found[1].sharding.is_equivalent_to(split, 2)
     assert "all-gather" not in compiled.as_text()
+
+
+def test_a_sum_over_devices_is_active_if_any_term_is(cpus):
+    mesh = jax.make_mesh((4,), ("rows",), (AxisType.Auto,), devices=cpus)
+    local = jd.safe(lambda x: jnp.sin(lax.psum(jnp.maximum(x, 0), "rows")).sum())
+    total = jax.shard_map(local, mesh=mesh, in_specs=P("rows"), out_specs=P())
+    found = jax.jit(jax.grad(total))(np.array([-1.0, 1, 2, -3]))
+    np.testing.assert_allclose(found, np.cos(3) * np.array([0, 1, 1, 0]))

@@ -9,7 +9,7 @@ from jaxdiff._safe.rules.scan import Scan
 
 _LINEAR_ENTRYWISE = """
     add add_any sub neg complex real imag conj convert_element_type reduce_precision copy name
-    stop_gradient reshard sharding_constraint layout_constraint psum_invariant stage
+    stop_gradient reshard sharding_constraint layout_constraint stage
 """
 _NONLINEAR_ENTRYWISE = """
     abs sign floor ceil round rem nextafter square integer_pow pow sqrt rsqrt cbrt one_minus_square
@@ -33,6 +33,7 @@ _GROUPS: dict[str, Rule] = {
     **_ENTRYWISE,
     "optimization_barrier device_put": entrywise.Identities(),
     "pvary": entrywise.Replicate(),
+    "psum_invariant": entrywise.SumOverDevices(),
     "broadcast_in_dim": axes.Broadcast(),
     "reshape squeeze transpose": axes.Reshape(),
     "reduce_sum": axes.Reduce(linear=True),

@@ -7,7 +7,7 @@ import numpy as np
 from jax import lax
 
 from jaxdiff._safe.activity import Reach
-from jaxdiff._safe.masks import Mask, reshaped, union
+from jaxdiff._safe.masks import ALL, Mask, reshaped, union
 from jaxdiff._safe.program import Step
 from jaxdiff._safe.rules.base import Flow, Rule, cutting
 
@@ -86,6 +86,8 @@ class ReduceExtremum(Reduce):
 
     def _winners(self, frame: "Frame", step: Step) -> Mask:
         (x,), (best,) = step.operands, step.results
+        if x.aval.dtype.kind == "c":
+            return ALL
 
         def loses() -> object:
             level = lax.expand_dims(frame.values[best], step.params["axes"])

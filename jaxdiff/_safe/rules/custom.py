@@ -11,20 +11,22 @@ from itertools import compress, repeat
 from typing import TYPE_CHECKING, Any
 
 import jax
+from jax.extend import core
 from jax.interpreters import ad
 
 from jaxdiff import _compat
 from jaxdiff._jaxpr.evaluate import bind
+from jaxdiff._jaxpr.source import Author, author_of
 from jaxdiff._jaxpr.walk import Scope, scopes
 from jaxdiff._rule import primitives, traced
 from jaxdiff._safe.activity import Reach
-from jaxdiff._safe.build import Builder, input_like
+from jaxdiff._safe.build import Builder, input_like, primal_of
 from jaxdiff._safe.cuts import filled
 from jaxdiff._safe.masks import ALL, NONE, Mask, union
-from jaxdiff._safe.program import Node, Program, Step
+from jaxdiff._safe.program import Node, Program, Step, all_steps
 from jaxdiff._safe.rules.base import Flow, Rule, cut_all, cutting, with_stand_ins
 from jaxdiff._safe.rules.mapped import MappedRows
-from jaxdiff._safe.traits import RULE_CALLS, is_layer_relu
+from jaxdiff._safe.traits import RULE_CALLS, is_layer_relu, is_library_function
 from jaxdiff._safe.values import Later
 
 if TYPE_CHECKING:
@@ -143,12 +145,22 @@ class Custom(Rule):
         inputs = [input_like(node, node.aval) for node in nodes]
         for tangent in inputs[len(step.operands) :]:
             tangent.indicates = False
-        # A rule calls its own function, so the search must end at the next level.
-        opens = RULE_CALLS - ({"custom_linear_solve"} - {step.name})
+        # A rule calls its own function, so there the search must end. A library's rules agree with
+        # their code, which makes that a quicker way to the same answer.
+        enclosing = {*step.memo.get("enclosing", ()), _origin(step.eqn)[0]}
+
+        def opens(eqn: core.JaxprEqn) -> bool:
+            origin, is_library = _origin(eqn)
+            return is_library or origin in enclosing
+
         try:
             program = Builder(opens).build(scope, inputs)
         except TypeError:  # The backward rule is not linear, as when it clips the gradient.
             return _Derivative(None, is_entrywise)
+        if _tests_tangents(program, inputs[len(step.operands) :]):
+            return _Derivative(None, is_entrywise)
+        for inner_step in all_steps(program):
+            inner_step.memo["enclosing"] = enclosing
         names = {eqn.primitive.name for inner in scopes(scope) for eqn in inner.jaxpr.eqns}
         return _Derivative(program, is_entrywise, "pure_callback" in names)
 
@@ -162,6 +174,28 @@ class Custom(Rule):
             for inner in scopes(scope)
             for eqn in inner.jaxpr.eqns
         )
+
+
+def _origin(eqn: core.JaxprEqn) -> tuple[Any, bool]:
+    """What tells the function of a call from others, and whether a library wrote it."""
+    if eqn.primitive.name == "custom_linear_solve":
+        return eqn.primitive, False
+    if eqn.primitive.name == "jaxdiff_call":
+        code = getattr(eqn.params["rule"].source, "__code__", None)
+        return code, code is not None and author_of(code) is Author.LIBRARY
+    jaxpr = primal_of(eqn)[0].jaxpr
+    return jaxpr.debug_info.func_src_info, is_library_function(jaxpr)
+
+
+def _tests_tangents(program: Program, tangents: Sequence[Node]) -> bool:
+    """Whether a tangent's value decides a branch, so that no mask holds for every tangent."""
+    moving = set(tangents)
+    for step in program.steps:
+        if not moving.isdisjoint(step.operands):
+            if step.name in ("eq", "ne", "lt", "le", "gt", "ge", "max", "min", "clamp"):
+                return True
+            moving.update(node for node in step.results if node.is_inexact)
+    return False
 
 
 def _with_transposes(step: Step, live: list[Mask]) -> list[Mask]:

@@ -174,6 +174,11 @@ class Replicate(Identities):
         return Flow(live, confines=live == list(results))
 
 
+class SumOverDevices(Identities):
+    def spread(self, frame: "Frame", step: Step, operands: list[Reach]) -> list[Reach]:
+        return [Reach.FULL] * len(step.results)  # Another device's entry may be active.
+
+
 def on_every_device(mask: Mask, node: Node) -> Mask:
     """Gives up a mask that differs between devices which share `node`."""
     if mask.is_constant or not node.aval.sharding.mesh.manual_axes:

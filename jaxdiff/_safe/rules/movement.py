@@ -4,6 +4,7 @@ Most need no formula: the primitive's own derivative, applied to ones at the liv
 non-zero at the entries that reach them.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -25,7 +26,7 @@ Axes = Callable[[Step], Sequence[int]]
 
 
 class Linear(Rule):
-    """A map that is linear in its inexact operands, with no negative weight that could cancel.
+    """A map that is linear in its inexact operands.
 
     Args:
         along: The axes on which it works, if the others agree between operands and results.
@@ -100,7 +101,13 @@ class Linear(Rule):
         return weights(NONE, node.aval)
 
     def _apply(self, step: Step, operands: Sequence[Any]) -> list[Any]:
-        return bind(step.eqn, operands)
+        eqn = step.eqn
+        if step.name == "scatter-sub":  # A difference of ones would hide both.
+            operands = [*operands[:2], lax.neg(operands[2])]
+        if step.name == "gather" and step.params["mode"] is lax.GatherScatterMode.PROMISE_IN_BOUNDS:
+            # It clamps an index that is out of range, and yet its transpose drops that.
+            eqn = eqn.replace(params={**eqn.params, "mode": lax.GatherScatterMode.CLIP})
+        return bind(eqn, operands)
 
 
 class Slice(Linear):
@@ -114,16 +121,11 @@ class Slice(Linear):
         if any(map(jax.export.is_symbolic_dim, old)):
             return super().live(frame, step, results)
         starts, strides = step.params["start_indices"], step.params["strides"] or (1,) * len(old)
-        windows = {
-            d: slice(starts[d], starts[d] + new[d] * strides[d], strides[d])
-            for d in range(len(old))
-            if old[d] != new[d]
-        }
-        mask, inner = results[0].split(windows)
-        for d, window in windows.items():
+        sliced = [d for d in range(len(old)) if old[d] != new[d]]
+        mask, inner = results[0].split(sliced)
+        for d in sliced:
             if d not in inner.dims:
-                line = np.zeros(old[d], bool)
-                line[window] = True
+                line = _comb(old[d], new[d], strides[d])[old[d] - starts[d] :][: old[d]]
                 mask &= Mask.of(line, [d])
         if inner.dims:
             dims = inner.dims
@@ -201,6 +203,14 @@ class Choice(Linear):
 
     def _point(self, frame: "Frame", node: Any) -> Any:
         return frame.values[node]
+
+
+@functools.lru_cache(maxsize=8)
+def _comb(length: int, count: int, stride: int) -> np.ndarray:
+    """Windows of one width are views of this, so that n slices do not take n² bytes."""
+    line = np.zeros(2 * length, bool)
+    line[length : length + count * stride : stride] = True
+    return line
 
 
 def axis_of(step: Step) -> Sequence[int]:
