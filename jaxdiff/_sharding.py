@@ -1,5 +1,6 @@
 """What ops need on a mesh with explicit or manual axes."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -53,6 +54,82 @@ def vary_alike(*arrays: jax.Array) -> list[jax.Array]:
         x if own == union else jax.lax.pcast(x, tuple(sorted(union - own)), to="varying")
         for x, own in zip(arrays, owned, strict=True)
     ]
+
+
+def vary_over(axes: frozenset[str], tree: Any) -> Any:
+    """In `shard_map`, types every array of `tree` as varying over `axes`, as a loop needs."""
+
+    def vary(x: Any) -> Any:
+        missing = axes - varying_axes(x) if isinstance(x, jax.Array) else None
+        return jax.lax.pcast(x, tuple(sorted(missing)), to="varying") if missing else x
+
+    return jax.tree.map(vary, tree) if axes else tree
+
+
+def manual_axes() -> tuple[str, ...]:
+    """The axes of the `shard_map` that is running, if any."""
+    return tuple(jax.sharding.get_abstract_mesh().manual_axes)
+
+
+def placed(x: jax.Array, spec: PartitionSpec, mesh: Any = None) -> jax.Array:
+    """Splits `x` as `spec` says, on axes of either kind. With no mesh it does nothing."""
+    mesh = jax.typeof(x).sharding.mesh if mesh is None else mesh
+
+    def along(axes: Sequence[str]) -> NamedSharding:
+        entries = (entry if isinstance(entry, tuple) else (entry,) for entry in spec)
+        kept = (tuple(name for name in entry if name in axes) or None for entry in entries)
+        return NamedSharding(mesh, PartitionSpec(*kept))
+
+    if mesh.explicit_axes:
+        x = jax.sharding.reshard(x, along(mesh.explicit_axes))
+    if mesh.auto_axes and not mesh.manual_axes:
+        x = jax.lax.with_sharding_constraint(x, along(mesh.auto_axes))
+    return x
+
+
+def placed_like(x: jax.Array, like: jax.Array) -> jax.Array:
+    """Splits `x` as `like` is, which has its shape and dtype."""
+    sharding = jax.typeof(like).sharding
+    if spec_of(x) != spec_of(like):
+        x = jax.sharding.reshard(x, sharding)
+    return tied(x, like)
+
+
+def tied(x: jax.Array, like: jax.Array) -> jax.Array:
+    """Returns `x`. On automatic axes, it and its cotangent get split as `like` is.
+
+    The compiler splits the operands of a select alike, and only later finds this one idle.
+    """
+    if not may_be_split(like):
+        return x
+    # `| True`, or two branches of zeros, would be folded too early.
+    always = (like == like).astype("uint8") >= 0
+    return jax.lax.select(always, x, jax.lax.full_like(x, 1))
+
+
+def may_be_split(x: jax.Array) -> bool:
+    """Whether automatic mesh axes might split `x`. Its type does not say."""
+    return _automatic_size(x) > 1
+
+
+def even_blocks(x: jax.Array, axis: int) -> int:
+    """A number of equal blocks along `axis`, each of which automatic axes leave whole."""
+    length = x.shape[axis]
+    return 1 if jax.export.is_symbolic_dim(length) else math.gcd(length or 1, _automatic_size(x))
+
+
+def whole_along_last(x: jax.Array) -> jax.Array:
+    """Keeps automatic axes from splitting the last axis of `x`, and leaves them the others."""
+    mesh = jax.typeof(x).sharding.mesh
+    if not may_be_split(x) or mesh.manual_axes:
+        return x
+    spec = PartitionSpec(*[PartitionSpec.UNCONSTRAINED] * (x.ndim - 1), None)
+    return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, spec))
+
+
+def _automatic_size(x: jax.Array) -> int:
+    mesh = jax.typeof(x).sharding.mesh
+    return math.prod(mesh.shape[name] for name in mesh.auto_axes)
 
 
 def with_result_spec(

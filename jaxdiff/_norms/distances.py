@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from jaxdiff import _entrywise as ew
 from jaxdiff import _inputs
 from jaxdiff._norms.norms import norm, normalize
-from jaxdiff._sharding import spec_of, with_result_spec
+from jaxdiff._sharding import even_blocks, spec_of, with_result_spec
 
 _BLOCK = 2**20  # The most coordinate differences that `cdist` holds at once, if one row has fewer.
 
@@ -62,6 +62,16 @@ def _distances(x: jax.Array, y: jax.Array, dtype: jnp.dtype) -> jax.Array:
     if not jax.export.is_symbolic_dim(x.shape[-2]) and x.shape[-2] <= rows:
         return norm(x[..., :, None, :] - y[..., None, :, :], axis=-1).astype(dtype)
 
+    # A loop along a split axis would gather it, so each turn takes rows from every device's share.
+    shares = even_blocks(x, -2)
+    if shares > 1:
+        parts = x.reshape(*x.shape[:-2], shares, x.shape[-2] // shares, x.shape[-1])
+        result = _row_by_row(parts, y[..., None, :, :], max(1, rows // shares), dtype)
+        return lax.collapse(result, result.ndim - 3, result.ndim - 1)
+    return _row_by_row(x, y, rows, dtype)
+
+
+def _row_by_row(x: jax.Array, y: jax.Array, rows: int, dtype: jnp.dtype) -> jax.Array:
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def from_point(point: jax.Array) -> jax.Array:
         return norm(point[..., None, :] - y, axis=-1).astype(dtype)
@@ -114,31 +124,41 @@ def angle_between(x: ArrayLike, y: ArrayLike, *, axis: int = -1) -> jax.Array:
 @functools.partial(jax.jit, static_argnums=2)
 def _angle_between(x: jax.Array, y: jax.Array, axis: int) -> jax.Array:
     x, y, dtype = _promoted(x, y)
-    x, y = jnp.broadcast_arrays(_near_one(x, axis), _near_one(y, axis))
-    unit = normalize(x, axis=axis)
+    axes: tuple[int, ...] = (x.ndim + axis,)
+    if jnp.iscomplexobj(x):  # On a new axis, since joining them along a split one would move data.
+        x, y = (jnp.stack([v.real, v.imag], axes[0]) for v in (x, y))
+        axes += (axes[0] + 1,)
+    x, y = jnp.broadcast_arrays(_near_one(x, axes), _near_one(y, axes))
+    unit = normalize(x, axis=axes)
     if not x.shape[axis]:
-        return jnp.full_like(unit.sum(axis), math.pi / 2, dtype)
+        return jnp.full_like(unit.sum(axes), math.pi / 2, dtype)
 
     # For any numbers a and b, w = a y - b x has the same part across x as a y has. With a and b
     # the entries at x's largest one, w holds little else, and can be computed without cancellation.
     x0, y0 = lax.stop_gradient((x, y))
-    pivot = jnp.argmax(jnp.abs(x0), axis, keepdims=True)
-    is_pivot = lax.broadcasted_iota(pivot.dtype, x.shape, x.ndim + axis) == pivot
-    a, b = (jnp.where(is_pivot, v, 0).sum(axis, keepdims=True) for v in (x0, y0))
+    is_pivot = _first_largest(jnp.abs(x0), axes)
+    a, b = (jnp.where(is_pivot, v, 0).sum(axes, keepdims=True) for v in (x0, y0))
     w = ew.determinant(a, y0, b, x0) + (a * (y - y0) - b * (x - x0))  # A value and its derivative.
-    across = norm(w - unit * (unit * w).sum(axis, keepdims=True), axis=axis)
-    along = (unit * y).sum(axis) * jnp.abs(a.squeeze(axis))
+    across = norm(w - unit * (unit * w).sum(axes, keepdims=True), axis=axes)
+    along = (unit * y).sum(axes) * jnp.abs(a.squeeze(axes))
 
     undefined = (across == 0) & (along == 0)
     angle = jnp.arctan2(across, jnp.where(undefined, 1, along))
     return jnp.where(undefined, math.pi / 2, angle).astype(dtype)
 
 
-def _near_one(x: jax.Array, axis: int) -> jax.Array:
-    """Real vectors with exactly the direction of `x`, and a largest entry near 1."""
-    if jnp.iscomplexobj(x):
-        x = jnp.concatenate([x.real, x.imag], axis)
-    return x * ew.power_of_two(-ew.exponent_of(jnp.abs(x).max(axis, keepdims=True, initial=0)))
+def _near_one(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    """Vectors with exactly the direction of `x`, and a largest entry near 1."""
+    return x * ew.power_of_two(-ew.exponent_of(jnp.abs(x).max(axes, keepdims=True, initial=0)))
+
+
+def _first_largest(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    """True at one maximum of each vector. `argmax` would gather along a split axis."""
+    found = x == x.max(axes, keepdims=True)
+    for axis in axes:
+        index = lax.broadcasted_iota(int, x.shape, axis)
+        found &= index == jnp.where(found, index, x.shape[axis]).min(axes, keepdims=True)
+    return found
 
 
 def _pair(op: str, x: ArrayLike, y: ArrayLike, axis: int) -> tuple[jax.Array, jax.Array, int]:

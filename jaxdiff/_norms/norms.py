@@ -247,7 +247,9 @@ def _ceiling(max_norm: ArrayLike, v: _Vector) -> jax.Array:
     ceiling = _inputs.as_array("clip_norm", "max_norm", max_norm)
     if jnp.iscomplexobj(ceiling):
         raise TypeError(f"clip_norm: `max_norm` must be real, got {ceiling.dtype}. Take its abs.")
-    if not isinstance(max_norm, jax.core.Tracer) and not np.all(np.asarray(max_norm) >= 0):
+    spread = isinstance(max_norm, jax.Array) and not _inputs.is_concrete(max_norm)
+    unknown = isinstance(max_norm, jax.core.Tracer) or (spread and not ceiling.is_fully_replicated)
+    if not unknown and not np.all(np.asarray(max_norm) >= 0):
         raise ValueError(
             f"clip_norm: `max_norm` must be 0 or more, got {max_norm}. Use jnp.inf for no ceiling."
         )

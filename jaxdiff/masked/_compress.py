@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import ArrayLike
 
 from jaxdiff._fill import as_fill
 from jaxdiff._inputs import aligned_mask, as_array, as_mask, single_axis
-from jaxdiff._sharding import with_result_spec
+from jaxdiff._sharding import even_blocks, may_be_split, whole_along_last, with_result_spec
 from jaxdiff.masked._arguments import as_size
 from jaxdiff.masked._indexing import take_unchecked
 from jaxdiff.masked._select import keep
@@ -107,13 +108,35 @@ def _nonzero(mask: jax.Array, size: int) -> Nonzero:
 
 def _positions(mask: jax.Array, hit: jax.Array) -> jax.Array:
     """The coordinates of the hits, one row for each."""
-    slots = keep(mask.ravel(), jnp.cumsum(mask.ravel(), dtype=int) - 1, hit.size)
-    flat = jnp.zeros(hit.size, int).at[slots].set(jnp.arange(mask.size), mode="drop")
+    if may_be_split(mask):
+        flat = _positions_in_place(mask, hit.size)
+    else:
+        slots = keep(mask.ravel(), jnp.cumsum(mask.ravel(), dtype=int) - 1, hit.size)
+        flat = jnp.zeros(hit.size, int).at[slots].set(jnp.arange(mask.size), mode="drop")
     columns = []
     for length in reversed(mask.shape):
         flat, column = jnp.divmod(flat, max(length, 1))
         columns.append(keep(hit, column, length))
     return jnp.stack(columns[::-1], axis=1) if columns else jnp.zeros((hit.size, 0), int)
+
+
+def _positions_in_place(mask: jax.Array, size: int) -> jax.Array:
+    """The flat positions of the hits, by sums alone: `ravel` and `cumsum` gather a split array."""
+    slots = position = jnp.zeros(mask.shape, int)
+    for axis, length in enumerate(mask.shape):
+        counts = jnp.sum(mask, range(axis + 1, mask.ndim), dtype=int)
+        slots += jnp.expand_dims(_sum_before(counts), range(axis + 1, mask.ndim))
+        position = position * length + lax.broadcasted_iota(position.dtype, mask.shape, axis)
+    return jnp.zeros(size, int).at[keep(mask, slots, size)].add(position, mode="drop")
+
+
+def _sum_before(counts: jax.Array) -> jax.Array:
+    """For each entry, the sum of the earlier ones along the last axis."""
+    n = even_blocks(counts, -1)
+    blocks = counts.reshape(*counts.shape[:-1], n, counts.shape[-1] // n)
+    earlier = lax.broadcast_to_rank(jnp.arange(n)[:, None] < jnp.arange(n)[None], blocks.ndim)
+    offsets = whole_along_last(keep(earlier, blocks.sum(-1, keepdims=True)).sum(-2))
+    return (jnp.cumsum(blocks, -1) - blocks + offsets[..., None]).reshape(counts.shape)
 
 
 @partial(jax.jit, static_argnums=(3, 4))

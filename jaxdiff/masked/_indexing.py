@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxdiff._fill import as_fill
 from jaxdiff._inputs import aligned_mask, as_array, is_concrete, single_axis, working_dtype
-from jaxdiff._sharding import spec_of, with_result_spec
+from jaxdiff._sharding import spec_of, tied, with_result_spec
 from jaxdiff.masked._arguments import as_indices, widen
 from jaxdiff.masked._select import keep
 
@@ -159,6 +159,7 @@ def _gather(
         x = jnp.pad(x, [(0, int(a == axis)) for a in range(x.ndim)])
     if jnp.issubdtype(dtype, jnp.floating):  # The gradients of a repeated index are summed.
         x = x.astype(working_dtype(dtype))
+    x = tied(x, x)  # The gradient is scattered into zeros, which nothing else would split.
     indices = widen(indices)
     indices = keep(mask, keep((indices >= 0) & (indices < length), indices, x.shape[axis]))
     return gather(x, indices, axis, mode="fill").astype(dtype)
