@@ -9,9 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from jaxdiff._sharding import vary_over
 from jaxdiff.optimize import _inverse_hessian as hessian
 from jaxdiff.optimize._inverse_hessian import SCALINGS, dot
+from jaxdiff.optimize._line_search import line_search
 from jaxdiff.optimize._parameters import Layout, conjugate, filled, parameters, real_dtype
+from jaxdiff.optimize._rows import Rows, rows_of
+from jaxdiff.optimize._shards import axes_of, separate_axes
 
 
 class BFGSState(NamedTuple):
@@ -27,7 +31,8 @@ class BFGSState(NamedTuple):
         restart: Whether the next step starts afresh, as it does after a failed search.
         value: The loss after the last step, for `optax.value_and_grad_from_state`.
         grad: Its gradient, as `jax.grad` gives it.
-        inverse_hessian: The n × n matrix that gave the last direction.
+        inverse_hessian: The n × n matrix that gave the last direction. If it is split over devices,
+            rows of zeros follow, up to a multiple of their number.
         last_point: Where the last step began.
         last_value: The loss there.
         last_gradient: The gradient there.
@@ -48,7 +53,7 @@ class BFGSState(NamedTuple):
 
 
 def bfgs(
-    method: str = "ssbfgs", *, max_bytes: float = 2**30
+    method: str = "ssbfgs", *, max_bytes: float = 2**30, sharding: jax.NamedSharding | None = None
 ) -> optax.GradientTransformationExtraArgs:
     """BFGS with a dense inverse Hessian and optax's zoom line search. Use it as `optax.lbfgs()`.
 
@@ -60,8 +65,10 @@ def bfgs(
     Args:
         method: `"bfgs"`, `"ssbfgs"` (self-scaled BFGS) or `"ssbroyden"` (self-scaled Broyden, which
             is often the best for small networks that must reach a high accuracy).
-        max_bytes: The largest inverse Hessian to allocate. The default, 1 GiB, holds 16,384 real
-            parameters in float32 and 11,585 in float64.
+        max_bytes: The most that the inverse Hessian may take on one device. The default, 1 GiB,
+            holds 16,384 real parameters in float32 and 11,585 in float64.
+        sharding: Splits the inverse Hessian by rows, as `jax.NamedSharding(mesh, jax.P("rows"))`
+            does, for any number of parameters. They must lie on that mesh, split or not.
 
     Returns:
         An optax transformation, whose state is a `BFGSState`.
@@ -91,28 +98,33 @@ def bfgs(
         )
     if not isinstance(max_bytes, int | float | np.number) or not max_bytes > 0:
         raise ValueError(f"bfgs: `max_bytes` must be a positive number, got {max_bytes!r}.")
-    return _transformation(method, float(max_bytes))
+    return _transformation(method, float(max_bytes), rows_of(sharding))
 
 
 @functools.lru_cache  # Equal options give one object, which as a static argument compiles once.
-def _transformation(method: str, max_bytes: float) -> optax.GradientTransformationExtraArgs:
+def _transformation(
+    method: str, max_bytes: float, rows: Rows
+) -> optax.GradientTransformationExtraArgs:
     def init(params: Any) -> BFGSState:
         found = parameters("bfgs", params)
         layout = Layout(found)
-        needed = layout.size**2 * layout.dtype.itemsize
+        rows.check(found)
+        needed = rows.rows_per_device(layout.size) * layout.size * layout.dtype.itemsize
         if needed > max_bytes:
             raise ValueError(
                 f"bfgs: {layout.size:,} real parameters need an inverse Hessian of {needed:,} "
-                f"bytes, above the limit of {max_bytes:,.0f}. Use optax.lbfgs(), whose memory is "
-                f"linear, or raise the limit: bfgs(max_bytes={needed})."
+                f"bytes on a device, above the limit of {max_bytes:,.0f}. Use optax.lbfgs(), whose "
+                "memory is linear, split the matrix over more devices with `sharding`, or raise "
+                f"the limit: bfgs(max_bytes={needed})."
             )
-        return _initial_state(found)
+        return vary_over(axes_of(found), _initial_state(rows, found))
 
-    return optax.GradientTransformationExtraArgs(init, functools.partial(_step, SCALINGS[method]))
+    update = functools.partial(_step, SCALINGS[method], rows)
+    return optax.GradientTransformationExtraArgs(init, update)
 
 
-@jax.jit  # One program, which runs where the parameters are.
-def _initial_state(params: Any) -> BFGSState:
+@functools.partial(jax.jit, static_argnums=0)  # One program, which runs where the parameters are.
+def _initial_state(rows: Rows, params: Any) -> BFGSState:
     point = Layout(params).flatten(params)
     zeros, zero = jnp.zeros_like(point), jnp.zeros((), jnp.int32)
     return BFGSState(
@@ -122,7 +134,7 @@ def _initial_state(params: Any) -> BFGSState:
         restart=jnp.array(True),
         value=jnp.array(jnp.inf, real_dtype(params)),
         grad=Layout(params).unflatten(zeros),
-        inverse_hessian=hessian.fresh(point, zeros[0], zeros),
+        inverse_hessian=rows.identity(hessian.fresh_scale(point, zeros[0], zeros), point.size),
         last_point=point,
         last_value=jnp.zeros((), point.dtype),
         last_gradient=zeros,
@@ -132,6 +144,8 @@ def _initial_state(params: Any) -> BFGSState:
 
 def _step(
     scaling: hessian.Scaling,
+    rows: Rows,
+    /,
     updates: Any,
     state: BFGSState,
     params: Any = None,
@@ -148,25 +162,39 @@ def _step(
         )
     found = parameters("bfgs", params)
     layout = Layout(found)
-    if state.inverse_hessian.shape != (layout.size,) * 2 or state.last_point.dtype != layout.dtype:
+    shape = state.inverse_hessian.shape
+    fits = shape[1:] == (layout.size,) and shape[0] >= layout.size
+    if not fits or state.last_point.dtype != layout.dtype:
         raise ValueError(
             f"bfgs: the state is for {state.last_point.size} parameters in {state.last_point.dtype}"
             f", but these are {layout.size} in {layout.dtype}. Make a new state with `init`."
         )
-    point, gradient = layout.flatten(found), layout.flatten(updates)
+    rows.check(found)
+
+    def loss(found: Any) -> jax.Array:
+        return value_fn(filled(found, params), **extra_args)
+
     value = jnp.asarray(value).astype(layout.dtype)
-    matrix, direction, restart = _direction(scaling, state, point, value, gradient)
+    axes = separate_axes("bfgs", loss, found, value, updates, state)
+    if shared := sorted(axes - frozenset.intersection(*map(axes_of, jax.tree.leaves(found)))):
+        raise ValueError(
+            f"bfgs: the problem differs between the shards of {shared}, but they share parameters, "
+            "whose gradient JAX sums over them. For one problem, take jax.lax.psum of the loss. "
+            f"For separate ones, start from jax.lax.pcast(params, {tuple(shared)}, to='varying')."
+        )
+    point, gradient, slopes = map(layout.flatten, (found, updates, grad))
+    state, value, gradient, slopes = vary_over(axes, (state, value, gradient, slopes))
+    matrix, direction, restart = _direction(scaling, rows, state, point, value, gradient)
 
     # Start from the step that would repeat the last decrease, were the loss a parabola.
     slope = dot(gradient, direction)
     guess = 2.02 * (value - state.last_value) / jnp.where(slope < 0, slope, -1)
     trial = jnp.where(restart | ~(guess > 0), 1, jnp.minimum(1, guess)) * direction
 
-    def loss(step: jax.Array) -> jax.Array:
-        moved = optax.apply_updates(found, layout.unflatten(step))
-        return value_fn(filled(moved, params), **extra_args)
+    def loss_after(step: jax.Array) -> jax.Array:
+        return loss(optax.apply_updates(found, layout.unflatten(step)))
 
-    search = _line_search(loss, trial, value, layout.flatten(grad))
+    search = line_search(loss_after, trial, value, slopes)
     state = BFGSState(
         count=optax.safe_increment(state.count),
         resets=state.resets + (restart & (state.count > 0)).astype(jnp.int32),
@@ -183,9 +211,10 @@ def _step(
     return filled(layout.unflatten(search.step), jax.tree.map(_no_update, params)), state
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jax.jit, static_argnums=(0, 1))
 def _direction(
     scaling: hessian.Scaling,
+    rows: Rows,
     state: BFGSState,
     point: jax.Array,
     value: jax.Array,
@@ -193,7 +222,8 @@ def _direction(
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Learns from the last step. Returns H, the direction -Hg, and whether H was started afresh."""
     s, y = point - state.last_point, gradient - state.last_gradient
-    product = dot(state.inverse_hessian, gradient)
+    old = rows.adopt(state.inverse_hessian)
+    product = rows.product(old, gradient)
     # The last direction was -H g_last. That gives Hy, and for a step along it sᵀH⁻¹s, for free.
     along, slope = dot(s, state.last_gradient), dot(state.last_direction, state.last_gradient)
     sbs = -along * (along / jnp.where(slope < 0, slope, -1))
@@ -202,54 +232,16 @@ def _direction(
 
     descends = (dot(direction, gradient) < 0) | ~gradient.any()
     restart = state.restart | ~(descends & jnp.isfinite(direction).all())
+
+    def afresh(_: jax.Array) -> tuple[jax.Array, jax.Array]:
+        scale = hessian.fresh_scale(point, value, gradient)
+        return rows.identity(scale, point.size), -scale * gradient
+
     # A branch, not a select: XLA would redo the update's vector arithmetic for every matrix entry.
-    matrix = jax.lax.cond(
-        restart,
-        lambda _: hessian.fresh(point, value, gradient),
-        update.matrix,
-        state.inverse_hessian,
+    matrix, direction = jax.lax.cond(
+        restart, afresh, lambda old: (rows.updated(update, old), direction), old
     )
-    return matrix, jnp.where(restart, -matrix[0, 0] * gradient, direction), restart
-
-
-class _Search(NamedTuple):
-    step: jax.Array
-    value: jax.Array
-    gradient: jax.Array
-    evaluations: jax.Array
-    failed: jax.Array
-
-
-def _line_search(
-    loss: Callable[[jax.Array], jax.Array], trial: jax.Array, value: jax.Array, gradient: jax.Array
-) -> _Search:
-    """Searches over the step, not the point, so that the loss sees just what the caller will."""
-
-    def finite_loss(step: jax.Array) -> jax.Array:
-        result = jnp.asarray(loss(step)).astype(value.dtype)
-        return jnp.where(result == -jnp.inf, jnp.inf, result)
-
-    zoom = optax.scale_by_zoom_linesearch(
-        max_linesearch_steps=30,
-        approx_dec_rtol=max(1e-6, 100 * float(jnp.finfo(value.dtype).eps)),
-        stepsize_precision=0,
-        initial_guess_strategy="one",
-    )
-    origin = jnp.zeros_like(trial)
-    with jax.numpy_dtype_promotion("standard"):  # optax mixes its own dtypes.
-        step, end = zoom.update(
-            trial, zoom.init(origin), origin, value=value, grad=gradient, value_fn=finite_loss
-        )
-    failed = (end.info.decrease_error > 0) | (end.info.curvature_error > 0)
-    # A search that fails may still offer a point, even a higher one.
-    take = (~failed | (end.value < value)) & jnp.isfinite(end.grad).all()
-    return _Search(
-        jnp.where(take, step, 0),
-        jnp.where(take, end.value, value),
-        jnp.where(take, end.grad, gradient),
-        end.info.num_linesearch_steps.astype(jnp.int32),
-        failed,
-    )
+    return matrix, direction, restart
 
 
 def _no_update(leaf: Any) -> Any:

@@ -8,7 +8,7 @@ BFGS has τ = φ = 1. The self-scaled choices of τ and φ are Al-Baali's.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +26,7 @@ def dot(a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.matmul(a, b, precision="highest")
 
 
-def fresh(point: jax.Array, value: jax.Array, gradient: jax.Array) -> jax.Array:
+def fresh_scale(point: jax.Array, value: jax.Array, gradient: jax.Array) -> jax.Array:
     """The multiple of the identity to start or restart from, in the gradient's dtype.
 
     Its step is the gradient, kept to a length that a line search can correct, and long enough to
@@ -37,9 +37,13 @@ def fresh(point: jax.Array, value: jax.Array, gradient: jax.Array) -> jax.Array:
     span = (jnp.abs(value) + dot(jnp.abs(gradient), jnp.abs(point))) / length
     visible = float(jnp.finfo(length.dtype).eps) ** 0.5 * span
     scale = jnp.maximum(jnp.clip(length, _SHORTEST_FIRST_STEP, 1), visible) / length
-    scale = jnp.where(jnp.isfinite(scale), scale, 1)
-    rows, columns = (lax.broadcasted_iota(jnp.int32, gradient.shape * 2, axis) for axis in (0, 1))
-    return jnp.where(rows == columns, scale, 0)
+    return jnp.where(jnp.isfinite(scale), scale, 1)
+
+
+def identity(scale: jax.Array, shape: tuple[int, int], first: Any = 0) -> jax.Array:
+    """The rows of scale · I from row `first` on."""
+    rows, columns = (lax.broadcasted_iota(jnp.int32, shape, axis) for axis in (0, 1))
+    return jnp.where(rows + first == columns, scale, 0)
 
 
 class Update(NamedTuple):

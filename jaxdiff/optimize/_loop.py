@@ -10,10 +10,14 @@ import optax
 from jax import lax
 
 from jaxdiff._entrywise import times
+from jaxdiff._sharding import vary_over
 from jaxdiff.optimize._bfgs import BFGSState
+from jaxdiff.optimize._explicit import on_explicit_axes
+from jaxdiff.optimize._line_search import repelling
 from jaxdiff.optimize._parameters import conjugate
 from jaxdiff.optimize._progress import Progress
 from jaxdiff.optimize._result import MinimizeResult, Status
+from jaxdiff.optimize._shards import separate_axes
 
 Loss = Callable[[Any], tuple[jax.Array, Any]]  # params -> (value, aux)
 
@@ -78,13 +82,17 @@ def run(
     progress: bool,
 ) -> MinimizeResult:
     def value_fn(params: Any) -> jax.Array:
-        value = loss(params)[0]
-        return jnp.where(value == -jnp.inf, jnp.inf, value)  # So that a line search backs away.
+        return repelling(loss(params)[0])
 
     def evaluate(params: Any) -> _Point:
-        return _Point(params, *jax.value_and_grad(lambda p: loss(p)[0])(params))
+        return vary_over(axes, _Point(params, *jax.value_and_grad(lambda p: loss(p)[0])(params)))
 
+    # Were a shared start left so, JAX would sum its gradient over the separate problems.
+    axes = separate_axes("minimize", value_fn, params, gtol, max_steps)
+    params = vary_over(axes, params)
     start, state = evaluate(params), optimizer.init(params)
+    if not any(isinstance(search, BFGSState) for search in _searches(state)):
+        optimizer, state = on_explicit_axes(optimizer, params, state)
     eps = _eps(start.value)
     bar = Progress()
 
@@ -139,18 +147,27 @@ def run(
             stuck |= (run.unmoved >= _MOST_UNMOVED) | (run.idle >= _MOST_IDLE)
         if progress:
             bar.show(run.steps, max_steps, run.best.value)
-        return judged(run, stuck)
+        return vary_over(axes, judged(run, stuck))
 
     zero = jnp.zeros((), jnp.int32)
     first = _Run(start, start, state, zero, zero, zero + 1, start, zero, zero)
-    end = lax.while_loop(lambda run: run.status == _RUNNING, step, judged(first, jnp.array(False)))
+    first = vary_over(axes, judged(first, jnp.array(False)))
+    try:
+        end = lax.while_loop(lambda run: run.status == _RUNNING, step, first)
+    except TypeError as error:
+        if axes and not all(isinstance(search, BFGSState) for search in _searches(state)):
+            raise TypeError(
+                "minimize: optax's line searches cannot solve a separate problem on each shard of "
+                f"{sorted(axes)}. Use jaxdiff.optimize.bfgs(), or jax.vmap in place of shard_map."
+            ) from error
+        raise
     if gtol is None:
         # A start near the minimum cannot meet the stricter default.
         flattest = end.flattest
         stalled = end.status == int(Status.STALLED)
         level = flattest.value - end.best.value <= eps**0.5 * abs(end.best.value)
         doubt = stalled & level & flattest.is_flat()
-        settled = lax.cond(doubt, lambda: _is_settled(evaluate, flattest), lambda: False)
+        settled = lax.cond(doubt, lambda: _is_settled(evaluate, flattest), lambda: doubt)
         end = end._replace(
             best=_choose(settled, flattest, end.best),
             status=jnp.where(settled, int(Status.CONVERGED), end.status),
@@ -194,7 +211,7 @@ def _advance(
     evaluate: Callable[[Any], _Point], point: _Point, updates: Any, state: Any
 ) -> tuple[_Point, jax.Array]:
     """The next point, halving the step until it is finite, and the evaluations that took."""
-    none = jnp.zeros((), jnp.int32)
+    none = jnp.zeros_like(point.value, jnp.int32)
     if _knows_next_point(_last(state), point):
         search = _last(state)
         return _Point(optax.apply_updates(point.params, updates), search.value, search.grad), none

@@ -16,7 +16,7 @@ from jaxdiff._rule import custom_vjp
 from jaxdiff._rule.traced import is_mutable
 from jaxdiff.optimize import _loop
 from jaxdiff.optimize._bfgs import bfgs
-from jaxdiff.optimize._parameters import filled, is_parameter, parameters, settings
+from jaxdiff.optimize._parameters import filled, is_parameter, parameters, traced_leaves
 from jaxdiff.optimize._result import MinimizeResult
 
 
@@ -42,7 +42,8 @@ def minimize(
     Args:
         fun: The loss. It returns a real scalar, or with `has_aux` a pair `(loss, aux)`.
         params: The start, any pytree. Real and complex leaves are optimised; the rest stay fixed.
-        args: A tuple of further arguments. Arrays and numbers in it are traced.
+        args: A tuple of further arguments. Arrays and Python numbers in it are traced, integers
+            too (unlike in `fixed_point`), so let `fun` close over shapes and axes.
         optimizer: Any optax optimiser, `bfgs()` by default. Reuse one object to compile once.
         gtol: The largest magnitude allowed in the gradient. The default is the square root of each
             leaf's precision, 3.5e-4 in float32 and 1.5e-8 in float64. It is made stricter for
@@ -78,8 +79,8 @@ def minimize(
 
     parameters("minimize", params)
     leaves, tree = jax.tree.flatten((params, tuple(args)))
-    pairs = zip(leaves, settings((params, tuple(args))), strict=True)
-    traced = [leaf if _is_traced(leaf) and not fixed else None for leaf, fixed in pairs]
+    pairs = zip(leaves, traced_leaves((params, tuple(args)), integers=True), strict=True)
+    traced = [leaf if is_traced else None for leaf, is_traced in pairs]
     static = tuple(leaf if t is None else None for leaf, t in zip(leaves, traced, strict=True))
     problem = _Problem(tree, static, optimizer, bool(has_aux), bool(progress))
     result = _solver(fun, problem)(traced, gtol, max_steps)
@@ -148,12 +149,6 @@ def _solver(fun: Callable[..., Any], problem: _Problem) -> Callable[..., Minimiz
         return jax.jit(solve)
 
 
-def _is_traced(leaf: Any) -> bool:
-    if isinstance(leaf, np.ndarray | np.generic):
-        return leaf.dtype.kind not in "OSU"
-    return isinstance(leaf, jax.Array | int | float | complex) and not isinstance(leaf, bool)
-
-
 def _limit(name: str, value: Any, kinds: str, what: str) -> Any:
     concrete = not isinstance(value, jax.core.Tracer)
     array = np.asarray(value) if concrete else value
@@ -172,7 +167,7 @@ def _checked(result: Any, has_aux: bool) -> tuple[jax.Array, Any]:
         )
     value, aux = result if has_aux else (result, None)
     if not is_parameter(value) or jnp.shape(value) or jnp.iscomplexobj(value):
-        got = jax.typeof(value) if _is_traced(value) else type(value).__name__
+        got = jax.typeof(value) if isinstance(value, jax.Array) else type(value).__name__
         raise TypeError(
             f"minimize: the loss must be a real scalar, got {got}. Sum it, or take its real part."
         )

@@ -8,8 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.sharding import PartitionSpec
 
 from jaxdiff._inputs import common_dtype, working_dtype
+from jaxdiff._sharding import placed, placed_like
 
 
 def is_parameter(leaf: Any) -> bool:
@@ -29,6 +31,20 @@ def settings(tree: Any) -> list[bool]:
         for node in jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, module))
         for leaf in jax.tree.leaves(node)
     ]
+
+
+def traced_leaves(tree: Any, *, integers: bool) -> list[bool]:
+    """For each leaf, whether to trace it: arrays, Python floats and, if asked, Python integers."""
+
+    def is_traced(leaf: Any) -> bool:
+        if isinstance(leaf, np.ndarray | np.generic):
+            return leaf.dtype.kind not in "OSUMm"
+        if isinstance(leaf, int):
+            return integers and not isinstance(leaf, bool)
+        return isinstance(leaf, jax.Array | float | complex)
+
+    pairs = zip(jax.tree.leaves(tree), settings(tree), strict=True)
+    return [is_traced(leaf) and not fixed for leaf, fixed in pairs]
 
 
 def parameters(op: str, tree: Any) -> Any:
@@ -70,7 +86,8 @@ def conjugate(tree: Any) -> Any:
 class Layout:
     """Lays parameters end to end, a complex leaf as its real and then its imaginary parts.
 
-    Checkpoints hold vectors in this order, so it must not change.
+    Checkpoints hold vectors in this order, so it must not change. On a mesh, every device holds
+    the whole vector, and `unflatten` splits each leaf as its parameter is split.
     """
 
     def __init__(self, params: Any) -> None:
@@ -86,19 +103,20 @@ class Layout:
                 f"bfgs: got a gradient with leaves of shapes {got}, for parameters of shapes "
                 f"{expected}. Differentiate with respect to exactly the parameters that you pass."
             )
+        leaves = [placed(x, PartitionSpec()) for x in leaves]
         parts = [
             part.ravel().astype(self.dtype)
             for x, like in zip(leaves, self._leaves, strict=True)
             for part in ((x.real, x.imag) if jnp.iscomplexobj(like) else (x.real,))
         ]
-        return jnp.concatenate(parts)
+        return placed(jnp.concatenate(parts), PartitionSpec())
 
     def unflatten(self, vector: jax.Array) -> Any:
         leaves = []
         for part, like in zip(lax.split(vector, self._sizes), self._leaves, strict=True):
             if jnp.iscomplexobj(like):
                 part = lax.complex(part[: like.size], part[like.size :])
-            leaves.append(part.reshape(like.shape).astype(like.dtype))
+            leaves.append(placed_like(part.reshape(like.shape).astype(like.dtype), like))
         return jax.tree.unflatten(self._tree, leaves)
 
 

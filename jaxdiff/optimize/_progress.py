@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxdiff._sharding import manual_axes
+
 
 class Progress:
     """Opens a bar at a run's first step and closes it at the end, on every run of the program."""
@@ -17,11 +19,12 @@ class Progress:
         self, steps: jax.Array, total: jax.Array, value: jax.Array, last: bool = False
     ) -> None:
         steps, total, value = map(_most, (steps, total, value))
-        if last:
-            jax.debug.callback(self._close, steps, total, value)
-        else:  # A callback costs far more than a cheap step, so a long run reports every 1% or so.
-            due = steps % (steps // 100 + 1) == 0
-            lax.cond(due, lambda: jax.debug.callback(self._draw, steps, total, value), lambda: None)
+        # A callback costs far more than a cheap step, so a long run reports every 1% or so.
+        due = last or steps % (steps // 100 + 1) == 0
+        if axes := manual_axes():  # Each shard would call back, from a thread of its own.
+            due &= lax.axis_index(axes) == 0
+        report = self._close if last else self._draw
+        lax.cond(due, lambda: jax.debug.callback(report, steps, total, value), lambda: None)
 
     def _draw(self, steps: Any, total: Any, value: Any) -> None:
         if self._bar is None:

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.extend.core import Jaxpr
 
@@ -14,7 +13,7 @@ from jaxdiff._compat import open_jaxpr, without_consts
 from jaxdiff._inputs import as_array
 from jaxdiff._rule.traced import is_inexact, replaced
 from jaxdiff._sharding import spec_of, vary_alike
-from jaxdiff.optimize._parameters import settings
+from jaxdiff.optimize._parameters import traced_leaves
 
 Arrays = list[jax.Array]
 
@@ -43,7 +42,7 @@ def trace_step(fun: Callable[..., Any], init: Any, args: tuple[Any, ...]) -> Ste
     names = [f"init{jax.tree_util.keystr(path)}" for path, _ in named]
     x = [_as_inexact(name, leaf) for name, (_, leaf) in zip(names, named, strict=True)]
     leaves, args_tree = jax.tree.flatten(args)
-    traced = [_is_traced(x) and not fixed for x, fixed in zip(leaves, settings(args), strict=True)]
+    traced = traced_leaves(args, integers=False)
     dynamic = list(compress(leaves, traced))
 
     def flat(dynamic: list[Any], x: Arrays) -> Arrays:
@@ -72,12 +71,6 @@ def trace_step(fun: Callable[..., Any], init: Any, args: tuple[Any, ...]) -> Ste
     jaxpr, consts = open_jaxpr(closed)
     x = [lax.convert_element_type(leaf, leaf.dtype) for leaf in x]
     return Step(without_consts(jaxpr), [*consts, *dynamic], x, tree)
-
-
-def _is_traced(leaf: Any) -> bool:
-    if isinstance(leaf, np.ndarray | np.generic):
-        return leaf.dtype.kind not in "OSUMm"
-    return isinstance(leaf, jax.Array | float | complex)
 
 
 def _as_inexact(name: str, leaf: Any) -> jax.Array:

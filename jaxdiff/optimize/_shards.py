@@ -1,0 +1,43 @@
+"""Optimisation inside `shard_map`: over which axes the shards solve separate problems.
+
+Separate problems take different numbers of steps, so shards that had to meet in a collective would
+wait for each other for ever, or combine values from different iterations.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jaxdiff._compat import checks_vma
+from jaxdiff._jaxpr.walk import Scope, scopes, subjaxprs
+from jaxdiff._sharding import manual_axes, vary_over, varying_axes
+
+Axes = frozenset[str]
+
+
+def axes_of(tree: Any) -> Axes:
+    """The axes over which some array of `tree` varies."""
+    arrays = (x for x in jax.tree.leaves(tree) if isinstance(x, jax.Array))
+    return frozenset().union(*map(varying_axes, arrays)) if manual_axes() else frozenset()
+
+
+def separate_axes(op: str, loss: Callable[[Any], jax.Array], params: Any, *others: Any) -> Axes:
+    """The axes over which the loss, its parameters or `others` vary. It may not talk over them."""
+    if not (manual_axes() and checks_vma()):
+        return frozenset()
+    (value,) = jax.make_jaxpr(loss)(params).out_avals
+    axes = axes_of((params, others)) | value.manual_axis_type.varying
+    if not axes:
+        return axes
+    program = jax.make_jaxpr(jax.value_and_grad(loss))(vary_over(axes, params))
+    for eqn in (eqn for scope in scopes(Scope.of(program)) for eqn in scope.jaxpr.eqns):
+        shared = axes.intersection(getattr(effect, "name", None) for effect in eqn.effects)
+        if shared and eqn.primitive.name != "axis_index" and not any(True for _ in subjaxprs(eqn)):
+            raise ValueError(
+                f"{op}: the problem differs between the shards of {sorted(shared)}, so each would "
+                f"take its own steps, but the loss joins them with {eqn.primitive.name}. For one "
+                "problem, keep shard_map inside the loss and optimise outside it. For separate "
+                "problems, use jax.vmap, or a loss with no collective (masked.apply has one)."
+            )
+    return axes
