@@ -4,6 +4,9 @@ The quotient (f(y) − f(x)) / (y − x) cancels when the gap is small, and the 
 quadrature is poor when it is large. What counts as small depends on f and not on the matrix, so no
 threshold on the gap decides. Both are computed, and the quadrature is taken where the quotient
 cannot tell it from the truth. A kink or a jump between x and y thus gets the quotient.
+
+A function that cancels inside, as exp(w) − 1 does, is noisier than its size suggests, and its noise
+looks like a small jump. So slight disagreement is forgiven, unless f has proved accurate.
 """
 
 import dataclasses
@@ -13,9 +16,10 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from jaxdiff._entrywise import reciprocal_or_zero
+from jaxdiff._entrywise import reciprocal_or_zero, rounded
 from jaxdiff.linalg._algebra import product, weighted
 from jaxdiff.linalg._ties import tie_tolerance
 
@@ -25,6 +29,8 @@ Function = Callable[[jax.Array], jax.Array]
 _NODES = (0, 0.5 - math.sqrt(21) / 14, 0.5, 0.5 + math.sqrt(21) / 14, 1)
 _LOBATTO = (1 / 20, 49 / 180, 16 / 45, 49 / 180, 1 / 20)
 _SIMPSON = (1 / 6, 0, 2 / 3, 0, 1 / 6)
+# This many times the bound on its rounding error, a disagreement is no noise.
+_SIGNIFICANT = 64
 
 
 class Differences(NamedTuple):
@@ -34,6 +40,7 @@ class Differences(NamedTuple):
     quotient: jax.Array
     close: jax.Array  # Where the quadrature is the better one.
     error: jax.Array  # A bound on the rounding error of the better one.
+    refuted: jax.Array  # Where an accurate function shows the quadrature to be wrong.
 
     @property
     def table(self) -> jax.Array:
@@ -43,8 +50,9 @@ class Differences(NamedTuple):
 def first_differences(f: Function, w: jax.Array) -> Differences:
     """f[wᵢ, wⱼ]."""
     values, slopes = f(w), _between(f, _derivative(f), w)
-    error = _rounding(w) * (jnp.abs(values) + jnp.abs(w) * jnp.abs(slopes[0][:, 0]))
-    return _differences(w, values[None] - values[:, None], error[None] + error[:, None], slopes)
+    error, accurate = _error(w, values, slopes[0][:, 0], _rounding(w)), _is_accurate(f, w)
+    rise, trusted = values[None] - values[:, None], accurate[None] & accurate[:, None]
+    return _differences(w, rise, error[None] + error[:, None], slopes, trusted)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -75,13 +83,18 @@ def second_order(f: Function, w: jax.Array) -> SecondOrder:
         slopes - jnp.diagonal(slopes)[:, None],
         first.error + jnp.diagonal(first.error)[:, None],
         [(1 - t) * sample for t, sample in zip(_NODES, curvatures, strict=True)],
+        first.refuted,
     ).table
-    near = _near(gaps, *lax.stop_gradient((slopes, second, first.error)))
+    accurate = jnp.all(_is_accurate(f, w) & _is_accurate(_derivative(f), w))
+    near = _near(w, *lax.stop_gradient((slopes, second, first.error)), accurate)
     return SecondOrder(slopes, second, jnp.where(near, 0, reciprocal_or_zero(gaps)))
 
 
-def _near(gaps: jax.Array, first: jax.Array, second: jax.Array, error: jax.Array) -> jax.Array:
+def _near(
+    w: jax.Array, first: jax.Array, second: jax.Array, error: jax.Array, accurate: jax.Array
+) -> jax.Array:
     """Where the mean beats the quotient: it agrees with it, or its two terms agree anyway."""
+    gaps, small = w[:, None] - w[None], float(jnp.finfo(w.dtype).eps) ** (1 / 3)
 
     def update(worst: tuple[jax.Array, ...], columns: tuple[jax.Array, ...]) -> tuple[tuple, None]:
         slope, curve = columns
@@ -92,27 +105,52 @@ def _near(gaps: jax.Array, first: jax.Array, second: jax.Array, error: jax.Array
     start = jnp.zeros_like(error), jnp.abs(second - second.T)
     (defect, change), _ = lax.scan(update, start, (first.T, second.T))
     noise, size = jnp.max(error, axis=1) / 8, jnp.max(jnp.abs(second), axis=1)
+    noise = noise[:, None] + noise[None]
     # The mean errs by the square of the relative change, the quotient by eps over it.
-    steady = change <= float(jnp.finfo(gaps.dtype).eps) ** (1 / 3) * (size[:, None] + size[None])
-    return steady | (defect <= noise[:, None] + noise[None])
+    steady = change <= small * (size[:, None] + size[None])
+    # Unless a large constant curvature hides the change, as that of w² does in w² + ε sin(w).
+    refuted = (defect > _SIGNIFICANT * noise) & (jnp.abs(gaps) > small * jnp.max(jnp.abs(w)))
+    return (steady & ~(accurate & refuted)) | (defect <= noise)
 
 
 def _differences(
-    w: jax.Array, rise: jax.Array, error: jax.Array, slopes: Sequence[jax.Array]
+    w: jax.Array, rise: jax.Array, error: jax.Array, slopes: Sequence[jax.Array], trusted: jax.Array
 ) -> Differences:
-    """Compares `rise` over each gap, known to within `error`, with the mean of `slopes`."""
+    """Compares `rise` over each gap with the mean of `slopes`.
+
+    `error` bounds the error of `rise` where it is `trusted`, and may be too low elsewhere.
+    """
     gaps, info = w[None] - w[:, None], jnp.finfo(w.dtype)
     mean, rough = (_combined(weights, slopes) for weights in (_LOBATTO, _SIMPSON))
     mismatch = jnp.abs(rise - weighted(mean, gaps))
-    # A function can cancel inside, as exp(w) − 1 does. Its noise then looks like a small jump.
     smooth = 8 * jnp.abs(mean - rough) * jnp.abs(gaps) <= mismatch
-    size = jnp.max(jnp.abs(rise)) + jnp.max(jnp.abs(w)) * jnp.abs(mean)
-    slight = (mismatch <= math.sqrt(info.eps) * size) | (jnp.abs(gaps) <= tie_tolerance(w, len(w)))
-    agrees = mismatch <= error + float(info.tiny)
-    close = (gaps == 0) | (jnp.isfinite(mean) & (agrees | (smooth & slight)))
+    slack = _error(jnp.max(jnp.abs(w)), jnp.max(jnp.abs(rise)), mean, math.sqrt(info.eps))
+    bound = error + float(info.tiny)
+    refuted = trusted & (mismatch > _SIGNIFICANT * bound)
+    slight = ((mismatch <= slack) & ~refuted) | (jnp.abs(gaps) <= tie_tolerance(w, len(w)))
+    close = (gaps == 0) | (jnp.isfinite(mismatch) & ((mismatch <= bound) | (smooth & slight)))
     inverse = reciprocal_or_zero(gaps)
     error = jnp.where(close, _rounding(w) * jnp.abs(mean), error * jnp.abs(inverse))
-    return Differences(mean, weighted(rise, inverse), close, lax.stop_gradient(error))
+    quotient = weighted(rise, inverse)
+    return Differences(mean, quotient, close, lax.stop_gradient(error), refuted & ~close)
+
+
+def _is_accurate(f: Function, w: jax.Array) -> jax.Array:
+    """Where `f` follows its slope to within rounding, over short steps to one side or the other."""
+    steps = math.sqrt(jnp.finfo(w.dtype).eps) * np.outer([-1, 1], np.sqrt([0, 2, 3, 5, 7, 11, 13]))
+    # Each point must be the same number to `f` and in the differences below.
+    x = rounded(w[None, None] * (1 + steps[..., None]).astype(w.dtype))
+    values, slopes = lax.stop_gradient(jax.jvp(f, (x,), (jnp.ones_like(x),)))
+    run = jnp.diff(x, axis=1).astype(slopes.dtype)
+    mismatch = jnp.diff(values, axis=1) - (slopes[:, 1:] / 2 + slopes[:, :-1] / 2) * run
+    follows = jnp.abs(mismatch) <= _error(x, values, slopes, 2 * _rounding(w))[:, 1:]
+    return (w == 0) | follows.all(axis=1).any(axis=0)
+
+
+def _error(x: jax.Array, value: jax.Array, slope: jax.Array, relative: float) -> jax.Array:
+    """How far `value` moves if both it and `x` have this relative error."""
+    # x f′(x) can overflow where f does not, and an infinite bound would accept any quadrature.
+    return relative * jnp.abs(value) + rounded(relative * jnp.abs(x)) * jnp.abs(slope)
 
 
 def _combined(weights: Sequence[float], samples: Sequence[jax.Array]) -> jax.Array:

@@ -28,8 +28,8 @@ def matrix_function(a: ArrayLike, fun: Callable[[jax.Array], ArrayLike]) -> jax.
     near-ties too. They reach `a` and whatever `fun` closes over.
 
     If `fun(0)` is finite, an eigenvalue that is only rounding noise counts as 0, so a singular
-    matrix has a square root. If the slope of `fun` is infinite there, no derivative exists within
-    the null space and that part is 0: exact for every change of `a` that keeps its rank.
+    matrix has a square root. If the slope of `fun` there is infinite or NaN, the derivative within
+    the null space counts as 0: exact for every change of `a` that keeps its rank.
 
     Args:
         a: An array `(..., n, n)`. Only its Hermitian part counts.

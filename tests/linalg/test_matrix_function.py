@@ -62,6 +62,33 @@ def test_awkward_functions_at_every_gap(name):
     assert_matches(awkward, expected, at_every_gap(float), float, index, ulps=ulps(float))
 
 
+def test_small_features_are_not_taken_for_noise():
+    """A jump among the small eigenvalues, and a ripple on a constant curvature."""
+
+    def found(a):
+        return jd.linalg.matrix_function(
+            a, lambda w: w * w + 1e-6 * jnp.sin(w) + jnp.where(w > 1e-10, w, 0)
+        )
+
+    def expected(a):
+        return oracle.matrix_function(a, lambda w: w * w + 1e-6 * mp.sin(w) + (w > 1e-10) * w)
+
+    rng = np.random.default_rng(4)
+    spectra = [0.9e-10, 1.1e-10, 1], [1, 3, 6], [1, 1.5, 2]
+    curves = [curve(rng, s, float, rotate=False) for s in spectra]
+    # The oracle's step must be far below the gap at the jump.
+    curves[0] = [x * scale for x, scale in zip(curves[0], (1, 1e-4, 1), strict=True)]
+    assert_matches(found, expected, curves, float, ulps=ulps(float))
+
+
+def test_a_value_near_the_end_of_the_range():
+    """The slope times the eigenvalue overflows, though neither the value nor the gradient does."""
+    gradient = jax.jit(jax.grad(lambda a: jd.linalg.matrix_function(a, jnp.exp)[0, 1]))
+    for top in (86, 88):
+        found = gradient(np.diag(np.float32([0, top])))[0, 1]
+        np.testing.assert_allclose(found, np.expm1(top) / top / 2, rtol=1e-6)
+
+
 def test_the_root_of_a_singular_matrix_is_exact_while_the_rank_stays():
     rng = np.random.default_rng(1)
     curves = [
