@@ -7,12 +7,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxdiff._entrywise import largest_part
 from jaxdiff._rule import custom_vjp
-from jaxdiff.linalg._algebra import adjoint, conjugated, on_finite, product, weighted
+from jaxdiff.linalg._algebra import adjoint, conjugated, on_finite, product
 from jaxdiff.linalg._arguments import as_matrix, each_matrix
 from jaxdiff.linalg._basis import Motion, at_rest, moving
-from jaxdiff.linalg._ties import resolution
+from jaxdiff.linalg._triangular import constant_qr, dependent_columns
 
 
 def qr(a: ArrayLike) -> tuple[jax.Array, jax.Array]:
@@ -20,9 +19,10 @@ def qr(a: ArrayLike) -> tuple[jax.Array, jax.Array]:
 
     Derivatives of every order are exact if the first `min(m, n)` columns are independent. A column
     that lies in the span of those before it, up to its own rounding, gets an arbitrary vector in
-    `q`, which moves only to stay orthogonal to them. Such columns are this decomposition's tied
-    cluster: the gradient is finite, and exact for any loss that does not split it, by depending on
-    those vectors or by making those columns independent. Otherwise use `polar` or `low_rank`.
+    `q`, which moves only to stay orthogonal to them, and on which the later vectors depend. Such
+    columns are this decomposition's tied cluster: the gradient is finite, and exact for any loss
+    that does not split it, by depending on those vectors or by making those columns independent.
+    Otherwise use `polar` or `low_rank`.
 
     Args:
         a: An array `(..., m, n)`.
@@ -46,17 +46,8 @@ def _linalg_qr(a: jax.Array) -> tuple[jax.Array, jax.Array]:
 def positive_qr(a: jax.Array) -> tuple[jax.Array, jax.Array]:
     if not a.size:
         return a[:, :0], a[:0]
-    q, r = on_finite(_householder, a)
+    q, r = on_finite(constant_qr, a)
     return _factors(q, *_perturbed(a, q, r))
-
-
-def _householder(a: jax.Array) -> tuple[jax.Array, jax.Array]:
-    # JAX 0.10 cannot lower its own assembly of these factors for a sharded batch.
-    packed, scales = jnp.linalg.qr(a, mode="raw")
-    k = len(scales)
-    q, r = lax.linalg.householder_product(packed[:k].T, scales), jnp.triu(packed.T[:k])
-    signs = jnp.where(jnp.diagonal(packed).real < 0, -1, 1)  # Reflections leave it real.
-    return weighted(q, signs), weighted(r, signs[:, None])
 
 
 def _factors(q: jax.Array, projected: jax.Array, motion: Motion) -> tuple[jax.Array, jax.Array]:
@@ -80,8 +71,7 @@ def _perturbed_bwd(residuals: Any, cotangents: Any) -> Any:
     by_projected, (inside, outside) = cotangents
     (m, k), n = q.shape, r.shape[1]
     square, eye = r[:, :k], jnp.eye(k, dtype=bool)
-    sizes = jnp.max(largest_part(square), axis=0)
-    dependent = jnp.diagonal(square).real <= resolution(r.dtype, m) * sizes
+    dependent = dependent_columns(square, m)
     regular = jnp.where(dependent[:, None] | dependent[None], eye.astype(r.dtype), square)
 
     def divided(b: jax.Array) -> jax.Array:

@@ -1,11 +1,12 @@
 """`qr` against Gram–Schmidt at 60 digits."""
 
+import jax
 import numpy as np
 import pytest
 
 import jaxdiff as jd
 from tests.linalg import oracle
-from tests.linalg.oracle import assert_matches, curve, exact, h, normal
+from tests.linalg.oracle import assert_matches, curve, exact, h, normal, quick_jit
 
 
 @pytest.mark.parametrize(
@@ -41,4 +42,24 @@ def test_dependent_columns_leave_the_rest_exact():
     for columns, used in ([0, 1, 2, 3], [1, 1, 0, 0]), ([0, 1, 2, 3], [1, 0, 1, 1]):
         curves.append([x[:, columns] * exact(used) for x in base])
     curves.append([x[:, [0, 0, 1, 2]] for x in base])
+    # The arbitrary vector of the zero column is an axis, which the columns after it span.
+    block = [base[0] * exact([1, 1, 1, 0, 0])[:, None], *base[1:]]
+    curves.append([x * exact([1, 0, 1, 1]) for x in block])
     assert_matches(found, expected, curves, float)
+
+
+def test_a_dependent_column_hides_no_independent_one():
+    """Sparse matrices, each changed from the left, which keeps dependent columns dependent."""
+    rng = np.random.default_rng(2)
+    a = normal(rng, (200, 5, 4), complex) * (rng.random((200, 5, 4)) < 0.25)
+    a[0] = np.outer([0, 1, 0, 1, 0], [0, 0, 1, 0]) + np.outer([0, 0, 0, 1, 0], [0, 0, 0, 1])
+    a *= 10.0 ** rng.choice([-170, 0, 170], (200, 1, 4))
+    change = normal(rng, (200, 5, 5), complex) @ a
+    run = quick_jit(lambda a, change: jax.jvp(jd.linalg.qr, (a,), (change,)))
+    (q, r), (dq, dr) = jax.tree.map(np.asarray, run(a, change))
+    sizes = np.abs(a).max(axis=1, keepdims=True)
+    assert np.all(np.abs(q @ r - a) <= 1e-14 * sizes)
+    assert np.all(np.abs(dq @ r + q @ dr - change) <= 1e-11 * sizes)
+    np.testing.assert_allclose(h(q) @ q - np.eye(4), 0, atol=1e-14)
+    diagonal = np.diagonal(r, axis1=1, axis2=2)
+    assert not np.tril(r, -1).any() and np.array_equal(diagonal, np.abs(diagonal))
