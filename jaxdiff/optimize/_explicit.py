@@ -43,7 +43,7 @@ def on_explicit_axes(
 
 def _split_like(params: Any, state: Any, mesh: Any) -> Any:
     """Splits each copy of the parameters in `state` as they are split, and each stack of copies."""
-    structure = jax.tree.structure(params)
+    structure: Any = jax.tree.structure(params)
 
     def split(x: Any, like: jax.Array) -> jax.Array:
         x = jax.numpy.asarray(x)

@@ -153,7 +153,7 @@ def run(
     first = _Run(start, start, state, zero, zero, zero + 1, start, zero, zero)
     first = vary_over(axes, judged(first, jnp.array(False)))
     try:
-        end = lax.while_loop(lambda run: run.status == _RUNNING, step, first)
+        end: _Run = lax.while_loop(lambda run: run.status == _RUNNING, step, first)
     except TypeError as error:
         if axes and not all(isinstance(search, BFGSState) for search in _searches(state)):
             raise TypeError(
