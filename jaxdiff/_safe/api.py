@@ -91,14 +91,7 @@ def _repaired(call: Callable[[], Any], has_aux: bool, builder: Builder) -> Any:
 
     frame = Frame(program, inputs, builder, list(map(_activity, nodes, inputs)))
     is_main = [i < seen["main"] for i in seen["traced"]]
-    try:
-        results = frame.run([ALL if main else NONE for main in is_main])
-    except jax.errors.UnexpectedTracerError as error:
-        raise TypeError(
-            "safe: a custom derivative rule closes over an array that the function computed. As "
-            "under `jax.grad(jax.jit(f))`, the rule runs too late for that. Pass the array to the "
-            "function with the rule as an argument."
-        ) from error
+    results = frame.run([ALL if main else NONE for main in is_main])
 
     leaves = seen["leaves"]
     plain = frame.values.unfrozen()

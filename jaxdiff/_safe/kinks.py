@@ -56,19 +56,23 @@ class KinkBuilder(Builder):
     def _length(self, length: Node, parts: Sequence[Node]) -> Node:
         """The Euclidean length of `parts`, which is exactly zero only if they all are."""
 
-        def total(term: Callable[[Any], Any]) -> Node:
-            def added(like: Any, *xs: Any) -> Any:
-                result = lax.full_like(like, 0)
-                for x in map(term, xs):
-                    x = lax.convert_element_type(x.real, like.dtype)
-                    result = lax.add(result, lax.broadcast_to_rank(x, like.ndim))
-                return result
+        def total(like: Any, *terms: Any) -> Any:
+            result = lax.full_like(like, 0)
+            for x in terms:
+                x = lax.convert_element_type(x.real, like.dtype)
+                result = lax.add(result, lax.broadcast_to_rank(x, like.ndim))
+            return result
 
-            return self.call(added, length, *parts)
+        def square(part: Node) -> Node:
+            node = self.call(lambda x: lax.mul(x, x.conj()), part)
+            return self.roots.completed(node, part, part) if part in self.roots else node
 
-        is_smooth = self.call(nonzero, length)
-        squares = lambda: total(lambda x: lax.mul(x, x.conj()))  # noqa: E731
-        return self._flattened(length, is_smooth, total(lambda x: x), squares)
+        return self._flattened(
+            length,
+            self.call(nonzero, length),
+            self.call(total, length, *parts),
+            lambda: self.call(total, length, *map(square, parts)),
+        )
 
     def _flattened(
         self, root: Node, is_smooth: Node, argument: Node, radicand: Callable[[], Node]

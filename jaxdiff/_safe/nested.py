@@ -48,7 +48,9 @@ def scan(
     params = step.params
     with context_of(step.eqn):
         reverse = params["reverse"] != backwards
-        return lax.scan(advance, carry, xs, params["length"], reverse, params["unroll"])
+        # `scan` cannot be told a symbolic length, but finds it in the sequences.
+        length = None if jax.export.is_symbolic_dim(params["length"]) else params["length"]
+        return lax.scan(advance, carry, xs, length, reverse, params["unroll"])
 
 
 def switch(step: Step, index: Any, run: Callable[[Program], Any]) -> Any:

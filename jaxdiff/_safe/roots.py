@@ -1,27 +1,33 @@
 """Gives the square of a kink its true derivatives, which are those of the sum under the root."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import jax
 from jax import lax
 from jax.extend import core
 
 from jaxdiff import _compat
 from jaxdiff._jaxpr.evaluate import bind
+from jaxdiff._rule.traced import replaced
 from jaxdiff._safe.build import bodies, input_like
 from jaxdiff._safe.program import Node, Step, on_demand
-from jaxdiff._safe.squares import base_of, is_square
+from jaxdiff._safe.squares import is_inner_product, is_square, nonzero
 from jaxdiff._safe.traits import MOVES
 
 if TYPE_CHECKING:
     from jaxdiff._safe.kinks import KinkBuilder
 
 
+_CHOICES = {"max", "min", "clamp", "reduce_max", "reduce_min", "sort", "top_k"}
+
+
 class Root(NamedTuple):
     """Two arrays of a value's own type. At a kink, the value is scale √radicand."""
 
-    radicand: Node  # Exactly 0 at a kink, and 1 elsewhere.
+    radicand: Node  # Exactly 0 at a kink, and of order 1 elsewhere.
     scale: Node
 
 
@@ -42,22 +48,25 @@ class Roots:
 
     def visit(self, node: Node) -> Node:
         """Notes a node that is a root. For the square of one, returns a better node."""
-        step, call = node.step, self._builder.call
-        if step is None or not any(x in self for x in step.operands):
+        step = node.step
+        rooted = [] if step is None else [x for x in step.operands if x in self]
+        if step is None or not rooted:
             return node
-        first, *others = step.operands
-        if is_square(step) and first in self:
-            root = self.of(first)
-            return call(_squared_at_kinks, node, *root, root.scale)
-        if step.name == "dot_general" and base_of(step) is first is others[0]:
-            return call(functools.partial(_plus_kinks, step.eqn), node, *self.of(first))
-        if step.name == "mul" and first in self and others[0] in self:
-            a, b = self.of(first), self.of(others[0])
-            if a.radicand is b.radicand:
-                return call(_squared_at_kinks, node, *a, b.scale)
-        if step.name in ("mul", "neg", *MOVES) or (step.name == "div" and first in self):
+        if is_square(step) and step.operands[0] in self:
+            return self.completed(node, rooted[0], rooted[0])
+        is_product = len(rooted) == 2 and (step.name == "mul" or is_inner_product(step))
+        if is_product and self.of(rooted[0]).radicand is self.of(rooted[1]).radicand:
+            return self.completed(node, *rooted)
+        if _stays_a_root(step, rooted):
             self._makers.setdefault(node, None)
         return node
+
+    def completed(self, product: Node, x: Node, y: Node) -> Node:
+        """A product of two multiples of one root, with the term that their flat kinks leave out."""
+        step = product.step
+        eqn = step.eqn if step is not None and step.name == "dot_general" else None
+        add_term = functools.partial(_with_missing_term, eqn)
+        return self._builder.call(add_term, product, *self.of(x), self.of(y).scale)
 
     def of(self, node: Node) -> Root:
         """The root that `node` is. Any other node counts as one without kinks."""
@@ -109,23 +118,67 @@ class Roots:
     def _derived(self, node: Node) -> Root:
         builder, step = self._builder, node.step
         assert step is not None
-        if step.name in MOVES:
+        position = step.results.index(node)
+        if step.name in MOVES | _CHOICES:
             roots = [self.of(x) if x.is_inexact else (x, x) for x in step.operands]
-            moved = (builder.add(step.eqn, list(parts)) for parts in zip(*roots, strict=True))
-            radicand, scale = (results[step.results.index(node)] for results in moved)
-            return Root(radicand, scale)
-        x, *others = step.operands if step.operands[0] in self else step.operands[::-1]
-        radicand, scale = self.of(x)
-        scale = builder.call(getattr(lax, step.name), scale, *others)
-        if step.name == "mul" and others[0] in self:  # Either factor can be at its kink.
-            other = self.of(others[0])
-            scale = builder.call(_at_kinks, builder.call(lax.mul, other.scale, x), radicand, scale)
-            radicand = builder.call(lax.mul, radicand, other.radicand)
-        return Root(builder.call(_stretched, radicand, node), scale)
+            radicands, scales = zip(*roots, strict=True)
+            if step.name in MOVES:
+                return Root(*(builder.add(step.eqn, [*xs])[position] for xs in (radicands, scales)))
+            choose = functools.partial(_chosen, step, position)
+            return Root(*(builder.call(choose, *step.operands, *xs) for xs in (radicands, scales)))
+
+        i = int(step.operands[0] not in self)
+        radicand, scale = self.of(step.operands[i])
+        if step.name in ("add", "sub"):  # Only a term of zero leaves a square to complete.
+            radicand = builder.call(_unless_shifted, radicand, step.operands[1 - i], node)
+            scale = builder.call(lax.neg, scale) if step.name == "sub" and i else scale
+            return Root(radicand, builder.call(_stretched, scale, node))
+
+        def scaled(i: int, part: Node, others: Sequence[Node] = step.operands) -> Node:
+            return builder.add(step.eqn, [*others[:i], part, *others[i + 1 :]])[0]
+
+        scale = scaled(i, scale)
+        if step.name not in ("mul", "dot_general"):
+            return Root(builder.call(_stretched, radicand, node), scale)
+        own = radicand
+        if step.operands[i].shape != node.shape or _transposes(step):
+            own = scaled(i, radicand, [builder.call(ones_like, x) for x in step.operands])
+        if i == 1 or step.operands[1] not in self:
+            return Root(own, scale)
+        other = self.of(step.operands[1])  # Either factor can be at its kink.
+        scale = builder.call(_at_kinks, scaled(1, other.scale), own, scale)
+        return Root(builder.add(step.eqn, [radicand, other.radicand])[0], scale)
+
+
+def _stays_a_root(step: Step, rooted: Sequence[Node]) -> bool:
+    if step.name in ("add", "sub"):
+        return len(rooted) == 1 and not any(x.scalar for x in step.operands)
+    if step.name == "div":
+        return step.operands[0] in rooted
+    if step.name == "dot_general":  # With nothing to sum, as `einsum` writes a product.
+        return not step.params["dimension_numbers"][0][0]
+    return step.name in {"mul", "neg", "abs", *MOVES, *_CHOICES}
+
+
+def _transposes(step: Step) -> bool:
+    """Whether a product puts the axes of its factors in another order."""
+    batches = step.params["dimension_numbers"][1] if step.name == "dot_general" else ()
+    return any(list(axes) != list(range(len(axes))) for axes in batches)
 
 
 def ones_like(x: Any) -> Any:
     return lax.full_like(x, 1)
+
+
+def _chosen(step: Step, position: int, *operands_and_parts: Any) -> Any:
+    """Takes from the parts the entries that a step takes from its operands."""
+    n, is_moved = len(step.operands), [node.is_inexact for node in step.operands]
+    operands, parts = operands_and_parts[:n], operands_and_parts[n:]
+    return jax.jvp(
+        lambda *xs: bind(step.eqn, replaced(operands, is_moved, xs))[position],
+        [lax.stop_gradient(x) for x in compress(operands, is_moved)],
+        list(compress(parts, is_moved)),
+    )[1]
 
 
 def _stretched(x: Any, like: Any) -> Any:
@@ -133,15 +186,15 @@ def _stretched(x: Any, like: Any) -> Any:
 
 
 def _at_kinks(elsewhere: Any, radicand: Any, value: Any) -> Any:
-    is_kink = lax.eq(_stretched(radicand, elsewhere), lax.full_like(radicand, 0, shape=()))
-    return lax.select(is_kink, _stretched(value, elsewhere), elsewhere)
+    is_smooth = nonzero(_stretched(radicand, elsewhere))
+    return lax.select(is_smooth, elsewhere, _stretched(value, elsewhere))
 
 
-def _squared_at_kinks(value: Any, radicand: Any, *scales: Any) -> Any:
-    return _at_kinks(value, radicand, functools.reduce(lax.mul, scales, radicand))
+def _unless_shifted(radicand: Any, shift: Any, like: Any) -> Any:
+    return _at_kinks(ones_like(like), shift, radicand)
 
 
-def _plus_kinks(eqn: core.JaxprEqn, value: Any, radicand: Any, scale: Any) -> Any:
-    """Roots have zero derivatives at their kinks, so an inner product lacks just those terms."""
-    terms = _squared_at_kinks(lax.full_like(radicand, 0), radicand, scale, scale)
-    return lax.add(value, bind(eqn, [terms, ones_like(terms)])[0])
+def _with_missing_term(eqn: core.JaxprEqn | None, product: Any, radicand: Any, *scales: Any) -> Any:
+    term = functools.reduce(lax.mul, scales, radicand)
+    term = _at_kinks(lax.full_like(term, 0), radicand, term)
+    return lax.add(product, term if eqn is None else bind(eqn, [term, ones_like(term)])[0])

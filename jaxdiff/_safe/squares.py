@@ -90,13 +90,19 @@ def base_of(step: Step) -> Node | None:
         return None
     x, y = map(_unconjugated, step.operands)
     if step.name == "dot_general":
-        (left, right), (left_batch, right_batch) = step.params["dimension_numbers"]
-        is_inner = len(step.results[0].shape) == len(left_batch)
-        is_aligned = tuple(left) == tuple(right) and tuple(left_batch) == tuple(right_batch)
-        return x if x is y and is_inner and is_aligned else None
+        return x if x is y and is_inner_product(step) else None
     if x is y:
         return x
     return y if _weight(x, y) is not None else x if _weight(y, x) is not None else None
+
+
+def is_inner_product(step: Step) -> bool:
+    """Whether a step pairs each entry of one operand with the same entry of the other."""
+    if step.name != "dot_general":
+        return False
+    (left, right), (left_batch, right_batch) = step.params["dimension_numbers"]
+    is_aligned = tuple(left) == tuple(right) and tuple(left_batch) == tuple(right_batch)
+    return is_aligned and len(step.results[0].shape) == len(left_batch)
 
 
 def is_square(step: Step) -> bool:

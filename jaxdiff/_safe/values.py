@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -146,6 +147,8 @@ class Values:
 
 def apply(step: Step, operands: Sequence[Any]) -> list[Any]:
     """Applies a step that has no bodies."""
+    if step.name in RULE_CALLS:  # A rule's Python code expects arrays, not a jaxpr's constants.
+        operands = [x if isinstance(x, jax.Array) else jnp.copy(x) for x in operands]
     if step.name == "mul" and not _compat.is_staging():
         for i, node in enumerate(step.operands):
             source = node.step

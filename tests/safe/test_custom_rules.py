@@ -1,5 +1,6 @@
 """Functions with rules of their own keep them, even where a rule and its function disagree."""
 
+import equinox.internal as eqxi
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -36,6 +37,10 @@ DISAGREEING = {
     "centring": with_backward(lambda x: x, lambda g: (g - g.mean(),)),
     "clipping by norm": with_backward(lambda x: x, lambda g: (g / jnp.linalg.norm(g) + g.sum(),)),
     "injection": lambda x: with_backward(lambda x, y: x, lambda g: (g, jnp.ones(())))(x, x[0]),
+    "penalty": with_backward(lambda x: x, lambda g: (g + 0.1,)),
+    "checkpointed loop": lambda x: eqxi.scan(
+        lambda c, _: (2 * c, None), x, None, length=2, kind="checkpointed"
+    )[0],
     "stop_gradient": lambda x: x + lax.stop_gradient(jnp.clip(x, 1, 2.5) - x),
 }
 
@@ -76,14 +81,18 @@ def test_a_rule_may_test_its_tangent_or_call_a_function_that_disagrees_with_its_
     np.testing.assert_allclose(jax.jit(lambda: slopes(jd.safe))(), [np.cos(1), np.exp(2)])
 
 
-def test_a_rule_that_closes_over_a_computed_array_is_named():
-    def fun(x):
-        scale, op = jnp.cos(lax.stop_gradient(x)), jax.custom_jvp(lambda x: x)
-        op.defjvps(lambda t, y, x: t * scale)
-        return op(x)
+def test_a_rule_receives_constants_as_arrays():
+    @jax.custom_vjp
+    def pick(x, table, scale):
+        return x * table[0] * scale
 
-    with pytest.raises(TypeError, match="closes over an array"):
-        jax.grad(jd.safe(fun))(1.0)
+    def backward(saved, g):
+        table, scale = saved
+        return g * table[(0 * g).astype(int)] * scale.astype(float), None, None
+
+    pick.defvjp(lambda x, *rest: (pick(x, *rest), rest), backward)
+    fun = jd.safe(lambda x: jax.jit(pick)(x, jnp.array([2.0, 5.0]), 3.0))
+    assert jax.jit(jax.grad(fun))(1.0) == jax.grad(fun)(1.0) == 6
 
 
 def test_a_dead_row_stays_out_of_the_weights_of_a_reverse_only_rule():

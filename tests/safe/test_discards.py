@@ -46,6 +46,13 @@ ROOT_DROPPED = {
     "gather": (lambda x, m: jnp.sqrt(x)[jnp.nonzero(m, size=2)].sum(), kept),
     "set": (lambda x, m: jnp.sqrt(x).at[m.argmin()].set(0).sum(), kept),
     "set many": (lambda x, m: jnp.sqrt(x).at[jnp.array([0, 0])].set(0).sum(), kept),
+    "multiply": (lambda x, m: jnp.ones(3).at[:].mul(jnp.sqrt(x))[1:].sum(), kept),
+    "other triangle": (
+        lambda x, m: jax.scipy.linalg.solve_triangular(
+            jnp.sqrt(x)[jnp.array([[1, 1], [0, 2]])], jnp.array([0.0, 1])
+        )[1],
+        lambda x: x[2] ** -0.5,
+    ),
     "split": (lambda x, m: jnp.split(jnp.sqrt(x), [1])[1].sum(), kept),
     "sort": (lambda x, m: jnp.sort(-jnp.sqrt(x))[:2].sum(), lambda x: -kept(x)),
     "top_k": (lambda x, m: lax.top_k(jnp.sqrt(x), 2)[0].sum(), kept),

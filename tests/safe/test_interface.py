@@ -188,6 +188,12 @@ def test_references_work():
     np.testing.assert_array_equal(jax.jit(jax.grad(jd.safe(fun)))(X), [0, 0.5])
 
 
+def test_it_exports_with_a_symbolic_length():
+    fun = jax.jit(jax.grad(jd.safe(lambda x: jnp.nansum(lax.map(jnp.sqrt, x)))))
+    shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), float)
+    np.testing.assert_array_equal(jax.export.export(fun)(shape).call(X), SLOPE)
+
+
 def test_no_tracer_leaks():
     with jax.checking_leaks():
         fun = jd.safe(lambda x: loss(lax.map(lambda a: jax.nn.relu(a) ** 0.5, x)))

@@ -47,6 +47,7 @@ _GROUPS: dict[str, Rule] = {
     "tile": Linear(movement.resized, covers=True, copies=True),
     "dynamic_slice dynamic_update_slice": Linear(movement.resized),
     "scatter scatter-add scatter-sub": Linear(),
+    "scatter-mul": movement.ScatterProduct(),
     "gather reduce_window_sum": Linear(copies=True),
     "cumsum": Linear(axis_of, covers=True, copies=True),
     "cumprod cumlogsumexp": movement.Cumulative(),

@@ -173,6 +173,22 @@ class Cumulative(Linear):
         return [lax.cumsum(operands[0], step.params["axis"], step.params["reverse"])]
 
 
+class ScatterProduct(Linear):
+    """At ones it uses the entries that `scatter-add` would. JAX needs distinct indices for that."""
+
+    linear = False
+
+    def live(self, frame: "Frame", step: Step, results: Sequence[Mask]) -> Flow:
+        is_known = step.params["unique_indices"]
+        return super().live(frame, step, results) if is_known else self.blind(frame, step)
+
+    def spread(self, frame: "Frame", step: Step, operands: list[Reach]) -> Reach:
+        return Reach.FULL
+
+    def _point(self, frame: "Frame", node: Any) -> Any:
+        return weights(ALL, node.aval)
+
+
 class Choice(Linear):
     """A sort or a maximum, whose values decide which entries it takes. Ties go as in JAX."""
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
+import numpy as np
 from jax import lax
 
 from jaxdiff._jaxpr.evaluate import bind
@@ -19,6 +20,9 @@ from jaxdiff._safe.values import apply
 
 if TYPE_CHECKING:
     from jaxdiff._safe.frame import Frame
+
+
+_LARGEST_TRIANGLE = 2048  # Its mask is built on the host.
 
 
 class Dot(Rule):
@@ -79,7 +83,15 @@ class TriangularSolve(Rule):
         rows, columns = range(len(step.results[0].shape))[-2:]
         solved, free = (rows, columns) if step.params["left_side"] else (columns, rows)
         b = results[0].any([solved])
-        return _bilinear(step, [b.any([free]), b], [False, free in b.dims], confines=False)
+        a = b.any([free])
+        flow = _bilinear(step, [a, b], [False, free in b.dims], confines=False)
+        n = step.operands[0].shape[-1]
+        if not frame.wants(step.operands[0]) or not isinstance(n, int) or n > _LARGEST_TRIANGLE:
+            return flow
+        read = np.tri(n, k=-step.params["unit_diagonal"], dtype=bool)
+        read = Mask.of(read, (rows, columns) if step.params["lower"] else (columns, rows))
+        # JAX's own rule gives the other triangle a clean zero.
+        return flow._replace(live=[a & read, b], sealed=[*flow.sealed, *[0] * (a == ALL)])
 
 
 def _bilinear(step: Step, live: Sequence[Mask], zeroed: Sequence[bool], confines: bool) -> Flow:
