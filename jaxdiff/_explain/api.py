@@ -2,7 +2,6 @@
 
 import dataclasses
 import operator
-import sys
 from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any
@@ -16,6 +15,7 @@ from jaxdiff._explain.findings import Cause, GradientReport
 from jaxdiff._explain.frames import is_finite
 from jaxdiff._explain.program import Program
 from jaxdiff._explain.suspects import warnings
+from jaxdiff._jaxpr.depth import within_recursion_limit
 from jaxdiff._jaxpr.report import Finding, Report, at
 from jaxdiff._jaxpr.source import calling_line
 from jaxdiff._jaxpr.walk import scopes
@@ -46,7 +46,7 @@ def explain(
         A function that takes `fun`'s arguments and returns a `Report`, whose `throw` raises
         `GradientError`. Call it on concrete arrays, outside `jit`.
 
-    Example:
+    Examples:
         >>> def loss(x):
         ...     return jnp.where(x > 0, jnp.sqrt(x), 0).sum()
         >>> finding = jd.explain(loss)(jnp.array([4.0, -1.0])).findings[0]
@@ -66,16 +66,15 @@ def explain(
                 "explain needs values, but was called in code that is being traced. Call it "
                 "outside jit and loops, on the arguments of the step that failed."
             )
-        # The first two would stop at a harmless NaN, and the last would unroll every loop.
-        with jax.debug_nans(False), jax.debug_infs(False), jax.disable_jit(False):
-            try:
-                with jax.transfer_guard("allow"):
-                    found = _findings(Program(fun, positions, has_aux, args, kwargs))
-            except RecursionError as error:
-                raise ValueError(
-                    "explain: the calls in this function nest more deeply than Python's limit of "
-                    f"{sys.getrecursionlimit()} frames allows. Raise it with sys.setrecursionlimit."
-                ) from error
+        # The first two would stop at a harmless NaN, and the third would unroll every loop.
+        with (
+            jax.debug_nans(False),
+            jax.debug_infs(False),
+            jax.disable_jit(False),
+            jax.transfer_guard("allow"),
+            within_recursion_limit("explain"),
+        ):
+            found = _findings(Program(fun, positions, has_aux, args, kwargs))
         # A library function, given as it is, has no line of the user's but this call.
         here = at(calling_line())
         return GradientReport(

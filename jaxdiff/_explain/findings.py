@@ -35,7 +35,7 @@ class GradientError(ReportError):
     Attributes:
         report: The `Report` with every finding.
 
-    Example:
+    Examples:
         >>> try:
         ...     jd.explain(jnp.linalg.norm)(jnp.zeros(3)).throw()
         ... except jd.GradientError as error:

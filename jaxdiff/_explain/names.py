@@ -8,7 +8,7 @@ from typing import Any
 
 from jax.extend import core
 
-from jaxdiff._jaxpr.report import at, line_name
+from jaxdiff._jaxpr.report import at, line_name, short_name
 from jaxdiff._jaxpr.rules import _may_be_users
 from jaxdiff._jaxpr.source import library_calls, locate, user_lines
 from jaxdiff._jaxpr.walk import Scope
@@ -78,7 +78,7 @@ def other_line(eqn: core.JaxprEqn, scope: Scope, blamed: dict[str, Any]) -> str:
     line = locate(eqn, scope)
     if line is None or line[:2] == (blamed.get("file"), blamed.get("line")):
         return ""
-    return f" at {line_name(os.path.basename(line.file), line.line)}"
+    return f" at {line_name(short_name(line.file), line.line)}"
 
 
 @functools.lru_cache(maxsize=4096)

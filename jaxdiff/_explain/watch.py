@@ -100,8 +100,11 @@ class Watch:
         self._rows: tuple[Any, ...] = ()
         self._records: Records = {}
         values = list(map(Value, operands, self._program.moving))
-        (value,) = self._run(self._program.forward, values)
-        return value.array, self._tick, self._records
+        try:
+            (value,) = self._run(self._program.forward, values)
+            return value.array, self._tick, self._records
+        finally:  # These hold tracers, which must not outlive the trace.
+            self._control, self._tick, self._records = Control(), None, {}
 
     def _run(self, scope: Scope, operands: Sequence[Value]) -> list[Value]:
         return list(map(_value, evaluate(scope, operands, functools.partial(self._apply, scope))))

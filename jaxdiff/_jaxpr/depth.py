@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def within_recursion_limit(tool: str) -> Iterator[None]:
-    """Turns a `RecursionError`, with its thousand frames, into a `ValueError` that names the fix."""
+    """Turns a `RecursionError`, and its thousand frames, into an error that names the fix."""
     try:
         yield
     except RecursionError:

@@ -3,6 +3,7 @@
 import contextlib
 import html
 import os
+import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
@@ -52,7 +53,7 @@ class Finding:
         iteration: The iteration of each loop around the operation, outermost first.
         leaves: The paths of the gradient's leaves that the fault spoils.
 
-    Example:
+    Examples:
         >>> report = jd.check_placement(lambda x: x)({"w": np.ones(3)})
         >>> finding = report.findings[0]
         >>> finding.kind, finding.severity, finding.path
@@ -110,7 +111,7 @@ class Report:
     Args:
         findings: The findings. Within a severity, their order is kept.
 
-    Example:
+    Examples:
         >>> report = jd.check_placement(jnp.sin)(jnp.ones(3))
         >>> report.ok, report.findings
         (True, ())
@@ -202,8 +203,20 @@ def number(value: complex) -> str:
 def line_name(file: str, line: int | None, function: str | None = None) -> str:
     """A line as a report shows it, as in `model.py:41 in energy`."""
     with contextlib.suppress(OSError):
-        file = file.removeprefix(os.path.join(os.getcwd(), ""))
+        file = _cell_name(file) or file.removeprefix(os.path.join(os.getcwd(), ""))
     return file + ("" if line is None else f":{line}") + (f" in {function}" if function else "")
+
+
+def short_name(file: str) -> str:
+    """A file's name without its folders."""
+    return _cell_name(file) or os.path.basename(file)
+
+
+def _cell_name(file: str) -> str | None:
+    """A notebook cell's name, as in its tracebacks. Its file is temporary, and may not exist."""
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    name = getattr(getattr(shell, "compile", None), "format_code_name", lambda _: None)(file)
+    return name and " ".join(name)
 
 
 def _place(finding: Finding) -> str:

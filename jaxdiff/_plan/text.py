@@ -1,9 +1,10 @@
 """A plan in a terminal, and the phrases that its other views share."""
 
-import os
 from collections.abc import Iterator
 from itertools import islice
 from typing import TYPE_CHECKING
+
+from jaxdiff._jaxpr.report import short_name
 
 if TYPE_CHECKING:
     from jaxdiff._plan.result import Plan, Request, Residual
@@ -52,7 +53,7 @@ def work(request: "Request") -> str:
 
 
 def place(item: "Request | Residual") -> str:
-    return "" if item.file is None else f"{label(os.path.basename(item.file))}:{item.line}"
+    return "" if item.file is None else f"{label(short_name(item.file))}:{item.line}"
 
 
 def cells(row: "Residual") -> tuple[str, str, str, str]:
