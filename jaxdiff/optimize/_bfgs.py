@@ -232,16 +232,9 @@ def _direction(
 
     descends = (dot(direction, gradient) < 0) | ~gradient.any()
     restart = state.restart | ~(descends & jnp.isfinite(direction).all())
-
-    def afresh(_: jax.Array) -> tuple[jax.Array, jax.Array]:
-        scale = hessian.fresh_scale(point, value, gradient)
-        return rows.identity(scale, point.size), -scale * gradient
-
-    # A branch, not a select: XLA would redo the update's vector arithmetic for every matrix entry.
-    matrix, direction = jax.lax.cond(
-        restart, afresh, lambda old: (rows.updated(update, old), direction), old
-    )
-    return matrix, direction, restart
+    fresh = functools.partial(hessian.fresh_scale, point, value, gradient)
+    matrix, scale = rows.renewed(old, update, restart, fresh)
+    return matrix, jnp.where(restart, -scale * gradient, direction), restart
 
 
 def _no_update(leaf: Any) -> Any:

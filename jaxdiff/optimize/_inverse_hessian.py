@@ -40,7 +40,7 @@ def fresh_scale(point: jax.Array, value: jax.Array, gradient: jax.Array) -> jax.
     return jnp.where(jnp.isfinite(scale), scale, 1)
 
 
-def identity(scale: jax.Array, shape: tuple[int, int], first: Any = 0) -> jax.Array:
+def identity(scale: jax.Array, shape: tuple[int, ...], first: Any = 0) -> jax.Array:
     """The rows of scale · I from row `first` on."""
     rows, columns = (lax.broadcasted_iota(jnp.int32, shape, axis) for axis in (0, 1))
     return jnp.where(rows + first == columns, scale, 0)

@@ -41,8 +41,13 @@ class Whole:
     def product(self, matrix: jax.Array, vector: jax.Array) -> jax.Array:
         return dot(matrix, vector)
 
-    def updated(self, update: Update, matrix: jax.Array) -> jax.Array:
-        return update.matrix(matrix)
+    def renewed(
+        self, old: jax.Array, update: Update, restart: jax.Array, fresh: Callable[[], jax.Array]
+    ) -> tuple[jax.Array, jax.Array]:
+        """The next matrix: updated, or on a restart `fresh()` · I, and then also that factor."""
+        # A branch, not a select: XLA would redo the update's vector arithmetic for every entry.
+        matrix = lax.cond(restart, lambda old: identity(fresh(), old.shape), update.matrix, old)
+        return matrix, matrix[0, 0]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,17 +104,28 @@ class Split:
         parts = self._by_block(dot, self._spec, PartitionSpec())(matrix, vector)
         return placed(parts, PartitionSpec(), self.mesh)[: vector.size]
 
-    def updated(self, update: Update, matrix: jax.Array) -> jax.Array:
-        total, n = matrix.shape
+    def renewed(
+        self, old: jax.Array, update: Update, restart: jax.Array, fresh: Callable[[], jax.Array]
+    ) -> tuple[jax.Array, jax.Array]:
+        padding, scale = len(old) - old.shape[1], fresh()
 
-        def block(update: Update, old: jax.Array) -> jax.Array:
-            def own(u: jax.Array) -> jax.Array:
-                first = lax.axis_index(self.axes) * len(old)
-                return lax.dynamic_slice_in_dim(jnp.pad(u, (0, total - n)), first, len(old))
+        # The branch is inside, since `vmap` cannot turn one into a select on explicit axes.
+        def block(old: jax.Array, shared: Any) -> jax.Array:
+            update, restart, scale = shared
+            first = lax.axis_index(self.axes) * len(old)
 
-            return update._replace(terms=[(own(u), v) for u, v in update.terms]).matrix(old)
+            # Sliced outside the branch, u would be computed anew, and could round unlike v.
+            def updated(old: jax.Array) -> jax.Array:
+                terms = [
+                    (lax.dynamic_slice_in_dim(jnp.pad(u, (0, padding)), first, len(old)), v)
+                    for u, v in update.terms
+                ]
+                return update._replace(terms=terms).matrix(old)
 
-        return self._by_block(block, PartitionSpec(), self._spec)(update, matrix)
+            return lax.cond(restart, lambda old: identity(scale, old.shape, first), updated, old)
+
+        by_block = self._by_block(block, self._spec, PartitionSpec())
+        return by_block(old, (update, restart, scale)), scale
 
     @property
     def _blocks(self) -> int:

@@ -131,6 +131,19 @@ def test_minimize_with_split_parameters(kind, optimizer):
         assert matrices(compiled) == {4}
 
 
+@pytest.mark.slow
+def test_vmap_leaves_each_matrix_split():
+    mesh = line(EXPLICIT)
+    optimizer = bfgs(sharding=NamedSharding(mesh, P("i")))
+
+    def solve(target):
+        return minimize(local_loss, jnp.zeros(2), args=(target,), optimizer=optimizer).state
+
+    with jax.set_mesh(mesh):
+        state = jax.eval_shape(jax.vmap(solve), TARGET)
+    assert state.inverse_hessian.sharding.spec == P(None, "i", None)
+
+
 def per_shard(fun, out_specs=None):
     mesh = line(AUTO)
     return jax.shard_map(fun, mesh=mesh, in_specs=P("i"), out_specs=out_specs or P("i"))
