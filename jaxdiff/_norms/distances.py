@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from jaxdiff import _entrywise as ew
 from jaxdiff import _inputs
 from jaxdiff._norms.norms import norm, normalize
-from jaxdiff._sharding import even_blocks, spec_of, with_result_spec
+from jaxdiff._sharding import even_blocks, may_be_split, spec_of, with_result_spec
 
 _BLOCK = 2**20  # The most coordinate differences that `cdist` holds at once, if one row has fewer.
 
@@ -125,7 +125,11 @@ def angle_between(x: ArrayLike, y: ArrayLike, *, axis: int = -1) -> jax.Array:
 def _angle_between(x: jax.Array, y: jax.Array, axis: int) -> jax.Array:
     x, y, dtype = _promoted(x, y)
     axes: tuple[int, ...] = (x.ndim + axis,)
-    if jnp.iscomplexobj(x):  # On a new axis, since joining them along a split one would move data.
+    # `concatenate` and `argmax` are the quicker, but along a split axis they move data.
+    split = any(may_be_split(v) or spec_of(v)[axis] for v in (x, y))
+    if jnp.iscomplexobj(x) and not split:
+        x, y = (jnp.concatenate([v.real, v.imag], axis) for v in (x, y))
+    elif jnp.iscomplexobj(x):
         x, y = (jnp.stack([v.real, v.imag], axes[0]) for v in (x, y))
         axes += (axes[0] + 1,)
     x, y = jnp.broadcast_arrays(_near_one(x, axes), _near_one(y, axes))
@@ -136,7 +140,7 @@ def _angle_between(x: jax.Array, y: jax.Array, axis: int) -> jax.Array:
     # For any numbers a and b, w = a y - b x has the same part across x as a y has. With a and b
     # the entries at x's largest one, w holds little else, and can be computed without cancellation.
     x0, y0 = lax.stop_gradient((x, y))
-    is_pivot = _first_largest(jnp.abs(x0), axes)
+    is_pivot = _first_largest(jnp.abs(x0), axes, split)
     a, b = (jnp.where(is_pivot, v, 0).sum(axes, keepdims=True) for v in (x0, y0))
     w = ew.determinant(a, y0, b, x0) + (a * (y - y0) - b * (x - x0))  # A value and its derivative.
     across = norm(w - unit * (unit * w).sum(axes, keepdims=True), axis=axes)
@@ -152,8 +156,11 @@ def _near_one(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
     return x * ew.power_of_two(-ew.exponent_of(jnp.abs(x).max(axes, keepdims=True, initial=0)))
 
 
-def _first_largest(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
-    """True at one maximum of each vector. `argmax` would gather along a split axis."""
+def _first_largest(x: jax.Array, axes: tuple[int, ...], split: bool) -> jax.Array:
+    """True at one maximum of each vector."""
+    if not split:
+        (axis,) = axes
+        return lax.broadcasted_iota(int, x.shape, axis) == jnp.argmax(x, axis, keepdims=True)
     found = x == x.max(axes, keepdims=True)
     for axis in axes:
         index = lax.broadcasted_iota(int, x.shape, axis)
