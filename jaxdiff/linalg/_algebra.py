@@ -68,6 +68,30 @@ def solve_hermitian(operator: Callable[[T], T], solve: Callable[[T], T], b: T) -
     So `solve` may use eigenvectors and gaps, which have no derivative at a tie, and `operator`
     costs nothing at first order. Components that `solve` sets to zero drop out of the system.
     """
-    return lax.custom_linear_solve(
-        operator, b, lambda _, b: solve(b), lambda _, b: conjugated(solve(conjugated(b)))
+    return linear_solve(operator, b, solve, lambda b: conjugated(solve(conjugated(b))))
+
+
+def linear_solve(
+    operator: Callable[[T], T], b: T, solve: Callable[[T], T], transposed: Callable[[T], T]
+) -> T:
+    """`lax.custom_linear_solve` for a tree of matrices that have the same width.
+
+    JAX cannot transpose a solve if one leaf of `b` is linear and another constant, as it is when a
+    loss is linear in one factor or ignores it. So JAX sees a single array, which XLA never builds.
+    """
+    leaves, tree = jax.tree.flatten(b)
+    heights = [len(x) for x in leaves]
+
+    def packed(parts: T) -> jax.Array:
+        return jnp.concatenate(jax.tree.leaves(parts))
+
+    def parts(x: jax.Array) -> T:
+        return tree.unflatten(lax.split(x, heights) if len(heights) > 1 else [x])
+
+    solution = lax.custom_linear_solve(
+        lambda x: packed(operator(parts(x))),
+        packed(b),
+        lambda _, x: packed(solve(parts(x))),
+        lambda _, x: packed(transposed(parts(x))),
     )
+    return parts(solution)

@@ -17,7 +17,7 @@ from jax import lax
 
 from jaxdiff._rule import custom_vjp
 from jaxdiff._rule.traced import is_inexact
-from jaxdiff.linalg._algebra import adjoint, diagonal_matrix, product, weighted
+from jaxdiff.linalg._algebra import adjoint, diagonal_matrix, linear_solve, product, weighted
 from jaxdiff.linalg._differences import SecondOrder, first_differences, second_order
 from jaxdiff.linalg._scalar_function import ScalarFunction
 
@@ -66,7 +66,7 @@ def _with_curvature(
     def operator(x: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         return x[0], x[1] - jax.vjp(quadratic, e)[1](x[0])[0]
 
-    return lax.custom_linear_solve(operator, (g, by_e), lambda _, b: b, lambda _, b: b)[1]
+    return linear_solve(operator, (g, by_e), lambda b: b, lambda b: b)[1]
 
 
 @functools.partial(custom_vjp, nondiff_argnums=(0,))

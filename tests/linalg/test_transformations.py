@@ -78,3 +78,32 @@ def test_a_batch_split_over_devices(cpus, manual):
         by_a, by_beta = gradient(jax.device_put(a, split), 0.5)
     np.testing.assert_allclose(by_a, np.eye(3) + a, atol=1e-14)
     np.testing.assert_allclose(by_beta, np.sum(a * a), rtol=1e-14)
+
+
+@slow
+def test_every_pairing_for_a_loss_that_is_linear_in_a_matrix_function():
+    w = np.array([1.0, 1.0, 2.0])
+
+    def loss(t):
+        def add(total, _):
+            return total + jnp.trace(jd.linalg.matrix_function(t * np.diag(w), jnp.exp)), None
+
+        return jax.lax.scan(add, 0.0, length=2)[0]
+
+    modes = jax.grad, jax.jacfwd
+    found = quick_jit(lambda t: [outer(inner(loss))(t) for outer in modes for inner in modes])(1.0)
+    np.testing.assert_allclose(found, [2 * np.sum(w * w * np.exp(w))] * 4, rtol=1e-13)
+
+
+@slow
+def test_a_gradient_differentiated_in_the_weight_of_one_factor():
+    """The other factor's cotangent is then a constant in the same linear system."""
+    a, d, c = curve(np.random.default_rng(1), [3, 2, 1], float, (4, 3))
+
+    def loss(t, weight):
+        u, _, vh = jd.linalg.truncated_svd(a.astype(float) + t * d.astype(float), 2)
+        return weight * u[0, 0] + vh[0, 0]
+
+    found = quick_jit(jax.grad(jax.grad(loss), 1))(0.0, 1.0)
+    expected = oracle.expected(lambda a: oracle.svd(a)[0], [(a, d, c)])[0, 1, 0].real
+    np.testing.assert_allclose(found, expected, rtol=1e-12)
