@@ -3,7 +3,7 @@
 from functools import partial
 
 import jax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxdiff.linalg._algebra import real_diagonal
 from jaxdiff.linalg._arguments import as_rank, as_square, each_matrix
@@ -64,14 +64,14 @@ def truncated_eigh(a: ArrayLike, k: int) -> tuple[jax.Array, jax.Array]:
 
 @jax.jit
 def _linalg_eigh(a: jax.Array) -> tuple[jax.Array, jax.Array]:
-    return each_matrix(partial(_eigenpairs, k=None), a)
+    return each_matrix(partial(_eigenpairs, k=None, given=a.dtype), a)
 
 
 @partial(jax.jit, static_argnums=1)
 def _linalg_truncated_eigh(a: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
-    return each_matrix(partial(_eigenpairs, k=k), a)
+    return each_matrix(partial(_eigenpairs, k=k, given=a.dtype), a)
 
 
-def _eigenpairs(a: jax.Array, k: int | None) -> tuple[jax.Array, jax.Array]:
-    m, v = invariant_pair(a, k)
+def _eigenpairs(a: jax.Array, k: int | None, given: DTypeLike) -> tuple[jax.Array, jax.Array]:
+    m, v = invariant_pair(a, k, given)
     return real_diagonal(m), with_fixed_phases(v)[0]

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
 from jaxdiff._rule import custom_vjp
 from jaxdiff.linalg._algebra import (
@@ -25,7 +26,7 @@ from jaxdiff.linalg._algebra import (
     weighted,
 )
 from jaxdiff.linalg._basis import Motion, at_rest, join, moving, split
-from jaxdiff.linalg._ties import inverse_gaps, tie_tolerance
+from jaxdiff.linalg._ties import Noise, input_rounding, resolution, tested_noise, tie_tolerance
 
 
 def constant_eigh(a: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -36,38 +37,62 @@ def constant_eigh(a: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def invariant_pair(
-    a: jax.Array, k: int | None, *, span_only: bool = False
+    a: jax.Array, k: int | None, given: DTypeLike, *, span_only: bool = False
 ) -> tuple[jax.Array, jax.Array]:
-    """Returns M and Q for the `k` eigenvalues of largest magnitude, or for all, ascending."""
-    w, v = constant_eigh(hermitian_part(a))
+    """Returns M and Q for the `k` eigenvalues of largest magnitude, or for all, ascending.
+
+    `given` is the dtype that `a` came in.
+    """
+    hermitian = hermitian_part(a)
+    w, v = constant_eigh(hermitian)
+    rounding = input_rounding(hermitian, v, w, v, given)
     if k is not None:
-        # Of ±λ the positive one comes first, however they were rounded.
-        tolerance = tie_tolerance(w, len(w))
-        order = jnp.argsort(-jnp.abs(w) - jnp.where(w > tolerance, tolerance, 0))
-        w, v = w[order], v[:, order]
+        order = _by_magnitude(w, rounding)
+        w, v, rounding = w[order], v[:, order], rounding[order]
     k = len(w) if k is None else k
-    m, motion = _perturbed(k, span_only, a, w, v)
+    among = across = Noise.ample(w, len(w))
+    if k < len(w):
+        doubtful = jnp.any(jnp.abs(w[None, :k] - w[k:, None]) <= tie_tolerance(w, len(w)))
+        across = tested_noise(hermitian, v, w, v, doubtful)
+    m, motion = _perturbed(
+        k, span_only, a, w, v, (among.widened(rounding), across.widened(rounding))
+    )
     return m, moving(v[:, :k], motion)
+
+
+def _by_magnitude(w: jax.Array, rounding: jax.Array) -> jax.Array:
+    """Largest first. Of ±λ the positive one comes first, however they were rounded."""
+    tolerance, eps = tie_tolerance(w, len(w)), float(jnp.finfo(w.dtype).eps)
+    lead = jnp.minimum(tolerance, resolution(w.dtype, len(w)) * w + 4 * eps * jnp.max(jnp.abs(w)))
+    # The lead must grow with `w`, or it would reorder the positive values.
+    lead += lax.cummax(jnp.where(w > 0, 2 * rounding, 0))
+    return jnp.argsort(-jnp.abs(w) - jnp.where(w > tolerance, lead, 0))
 
 
 @functools.partial(custom_vjp, nondiff_argnums=(0, 1))
 def _perturbed(
-    k: int, span_only: bool, a: jax.Array, w: jax.Array, v: jax.Array
+    k: int, span_only: bool, a: jax.Array, w: jax.Array, v: jax.Array, noise: tuple[Noise, Noise]
 ) -> tuple[jax.Array, Motion]:
     return diagonal_matrix(w[:k], a), at_rest(v[:, :k])
 
 
-def _perturbed_fwd(k: int, span_only: bool, a: jax.Array, w: jax.Array, v: jax.Array) -> Any:
-    m, motion = _perturbed(k, span_only, a, w, v)
-    return (m, motion), (a, m, moving(v[:, :k], motion), w, v[:, k:])
+def _perturbed_fwd(
+    k: int, span_only: bool, a: jax.Array, w: jax.Array, v: jax.Array, noise: tuple[Noise, Noise]
+) -> Any:
+    m, motion = _perturbed(k, span_only, a, w, v, noise)
+    return (m, motion), (a, m, moving(v[:, :k], motion), w, v[:, k:], noise)
 
 
 def _perturbed_bwd(k: int, span_only: bool, residuals: Any, cotangents: Any) -> Any:
     # ∂A is the Hermitian part of (X + Q ∂M) Qᴴ, where X M − A X = ∂Q.
-    a, m, q, w, dropped = conjugated(residuals)
+    a, m, q, w, dropped, (among, across) = conjugated(residuals)
     by_m, by_motion = cotangents
-    weights = inverse_gaps(w[None, :k] - w[:, None], tie_tolerance(w, len(w)))
-    rotating = jnp.zeros_like(weights[:k]) if span_only else weights[:k]
+    rotating, leaving = (
+        among.inverse_gaps(w, slice(k), k),
+        across.inverse_gaps(w, slice(k, None), k),
+    )
+    if span_only:
+        rotating = jnp.zeros_like(rotating)
 
     def operator(motion: Motion) -> Motion:
         x = join(q, motion)
@@ -76,7 +101,7 @@ def _perturbed_bwd(k: int, span_only: bool, residuals: Any, cotangents: Any) -> 
     def solve(b: Motion) -> Motion:
         outside = b.outside
         if outside is not None:
-            outside = product(dropped, weighted(product(adjoint(dropped), outside), weights[k:]))
+            outside = product(dropped, weighted(product(adjoint(dropped), outside), leaving))
         return Motion(weighted(b.inside, rotating), outside)
 
     inside, outside = solve_hermitian(operator, solve, by_motion)
@@ -84,7 +109,7 @@ def _perturbed_bwd(k: int, span_only: bool, residuals: Any, cotangents: Any) -> 
     # the vectors. Unlike a rotation that is no change of gauge, and in a loop it grows.
     inside = hermitian_part(jnp.where(rotating == 0, by_m, inside))
     by_a = product(join(q, Motion(inside, outside)), adjoint(q))
-    return by_a if outside is None else hermitian_part(by_a), None, None
+    return by_a if outside is None else hermitian_part(by_a), None, None, None
 
 
 _perturbed.defvjp(_perturbed_fwd, _perturbed_bwd)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxdiff._compat import is_staging
 from jaxdiff._inputs import working_dtype
@@ -18,7 +18,7 @@ from jaxdiff.linalg._arguments import as_square, each_matrix
 from jaxdiff.linalg._eigh_rule import constant_eigh
 from jaxdiff.linalg._function_rule import on_spectrum
 from jaxdiff.linalg._scalar_function import ScalarFunction, trace_scalar
-from jaxdiff.linalg._ties import resolution, tie_tolerance
+from jaxdiff.linalg._ties import input_rounding, resolution, tie_tolerance
 
 
 def matrix_function(a: ArrayLike, fun: Callable[[jax.Array], ArrayLike]) -> jax.Array:
@@ -81,21 +81,22 @@ def _on_mesh_of(a: jax.Array, param: Any) -> Any:
 def _core(fun: ScalarFunction) -> Callable[..., jax.Array]:
     @jax.jit
     def _linalg_matrix_function(a: jax.Array, params: list[Any]) -> jax.Array:
-        return each_matrix(lambda a: _apply(fun, params, hermitian_part(a)), a)
+        return each_matrix(lambda x: _apply(fun, params, hermitian_part(x), a.dtype), a)
 
     return _linalg_matrix_function
 
 
-def _apply(fun: ScalarFunction, params: list[Any], a: jax.Array) -> jax.Array:
+def _apply(fun: ScalarFunction, params: list[Any], a: jax.Array, given: DTypeLike) -> jax.Array:
     w, v = constant_eigh(a)
     at_zero = fun(params, lax.full_like(w, 0, shape=()))
-    w = jnp.where(jnp.isfinite(at_zero) & _is_noise(lax.stop_gradient(a), w, v), 0, w)
+    noise = _is_noise(lax.stop_gradient(a), w, v, input_rounding(a, v, w, v, given))
+    w = jnp.where(jnp.isfinite(at_zero) & noise, 0, w)
     if jnp.iscomplexobj(at_zero):
         a, v = a.astype(at_zero.dtype), v.astype(at_zero.dtype)
     return on_spectrum(fun, a, params, w, v) if a.size else a
 
 
-def _is_noise(a: jax.Array, w: jax.Array, v: jax.Array) -> jax.Array:
+def _is_noise(a: jax.Array, w: jax.Array, v: jax.Array, rounding: jax.Array) -> jax.Array:
     """Which eigenvalues cannot be told from zero.
 
     A tiny one is real, as in diag(1, 1e-20), if vᴴ A v confirms it and stands clear of the terms
@@ -105,4 +106,4 @@ def _is_noise(a: jax.Array, w: jax.Array, v: jax.Array) -> jax.Array:
     reach, size = product(jnp.sqrt(rows), jnp.abs(v)) ** 2, jnp.abs(w)
     confirmed = jnp.abs(jnp.sum(v.conj() * product(a, v), axis=0).real - w) < size / 8
     resolved = confirmed & (size > resolution(w.dtype, len(w)) * reach)
-    return (size <= tie_tolerance(w, len(w))) & ~resolved
+    return (size <= rounding) | ((size <= tie_tolerance(w, len(w)) + rounding) & ~resolved)

@@ -1,7 +1,9 @@
 """The polar decomposition, and the alignment of one basis with another."""
 
+from functools import partial
+
 import jax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxdiff._inputs import common_dtype
 from jaxdiff.linalg._algebra import adjoint, hermitian_part, product
@@ -61,17 +63,19 @@ def align(basis: ArrayLike, reference: ArrayLike) -> jax.Array:
 
 @jax.jit
 def _linalg_polar(a: jax.Array) -> tuple[jax.Array, jax.Array]:
-    return each_matrix(_factors, a)
+    return each_matrix(partial(_factors, given=a.dtype), a)
 
 
 @jax.jit
 def _linalg_align(basis: jax.Array, reference: jax.Array) -> jax.Array:
+    given = basis.dtype
+
     def turned(basis: jax.Array, reference: jax.Array) -> jax.Array:
-        return product(basis, _factors(product(adjoint(basis), reference))[0])
+        return product(basis, _factors(product(adjoint(basis), reference), given)[0])
 
     return each_matrix(turned, basis, reference)
 
 
-def _factors(a: jax.Array) -> tuple[jax.Array, jax.Array]:
-    u, m, v = singular_triple(a, min(a.shape), span_only=True)
+def _factors(a: jax.Array, given: DTypeLike) -> tuple[jax.Array, jax.Array]:
+    u, m, v = singular_triple(a, min(a.shape), given, span_only=True)
     return product(u, adjoint(v)), hermitian_part(product(v, m, adjoint(v)))

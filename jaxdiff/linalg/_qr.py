@@ -1,16 +1,18 @@
 """The QR decomposition."""
 
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxdiff._rule import custom_vjp
 from jaxdiff.linalg._algebra import adjoint, conjugated, on_finite, product
 from jaxdiff.linalg._arguments import as_matrix, each_matrix
 from jaxdiff.linalg._basis import Motion, at_rest, moving
+from jaxdiff.linalg._ties import extra_eps, resolution
 from jaxdiff.linalg._triangular import constant_qr, dependent_columns
 
 
@@ -40,38 +42,39 @@ def qr(a: ArrayLike) -> tuple[jax.Array, jax.Array]:
 
 @jax.jit
 def _linalg_qr(a: jax.Array) -> tuple[jax.Array, jax.Array]:
-    return each_matrix(positive_qr, a)
+    return each_matrix(partial(positive_qr, given=a.dtype), a)
 
 
-def positive_qr(a: jax.Array) -> tuple[jax.Array, jax.Array]:
+def positive_qr(a: jax.Array, given: DTypeLike) -> tuple[jax.Array, jax.Array]:
     if not a.size:
         return a[:, :0], a[:0]
-    q, r = on_finite(constant_qr, a)
-    return _factors(q, *_perturbed(a, q, r))
+    noise = resolution(a.dtype, len(a)) + 2 * extra_eps(given)
+    q, r = on_finite(partial(constant_qr, noise=noise), a)
+    return _factors(q, *_perturbed(noise, a, q, r))
 
 
 def _factors(q: jax.Array, projected: jax.Array, motion: Motion) -> tuple[jax.Array, jax.Array]:
     return moving(q, motion), _turned(projected, motion.inside)
 
 
-@custom_vjp
-def _perturbed(a: jax.Array, q: jax.Array, r: jax.Array) -> tuple[jax.Array, Motion]:
+@partial(custom_vjp, nondiff_argnums=(0,))
+def _perturbed(noise: float, a: jax.Array, q: jax.Array, r: jax.Array) -> tuple[jax.Array, Motion]:
     """R with the tangent Qᴴ dA, and the motion of Q that keeps R triangular."""
     return r, at_rest(q)
 
 
-def _perturbed_fwd(a: jax.Array, q: jax.Array, r: jax.Array) -> Any:
-    results = _perturbed(a, q, r)
+def _perturbed_fwd(noise: float, a: jax.Array, q: jax.Array, r: jax.Array) -> Any:
+    results = _perturbed(noise, a, q, r)
     return results, _factors(q, *results)
 
 
-def _perturbed_bwd(residuals: Any, cotangents: Any) -> Any:
+def _perturbed_bwd(noise: float, residuals: Any, cotangents: Any) -> Any:
     # With X = dA R⁻¹, the motion is X outside, and inside it is skew with the lower half of Qᴴ X.
     q, r = conjugated(residuals)
     by_projected, (inside, outside) = cotangents
-    (m, k), n = q.shape, r.shape[1]
+    k, n = r.shape
     square, eye = r[:, :k], jnp.eye(k, dtype=bool)
-    dependent = dependent_columns(square, m)
+    dependent = dependent_columns(square, noise)
     regular = jnp.where(dependent[:, None] | dependent[None], eye.astype(r.dtype), square)
 
     def divided(b: jax.Array) -> jax.Array:

@@ -44,9 +44,9 @@ def dominant_subspace(a: ArrayLike, k: int) -> jax.Array:
 
 @partial(jax.jit, static_argnums=1)
 def _linalg_dominant_subspace(a: jax.Array, k: int) -> jax.Array:
-    def basis(a: jax.Array) -> jax.Array:
-        _, q = invariant_pair(a, k, span_only=True)
-        rotation, _ = positive_qr(adjoint(q[_pivots(lax.stop_gradient(q))]))
+    def basis(matrix: jax.Array) -> jax.Array:
+        _, q = invariant_pair(matrix, k, a.dtype, span_only=True)
+        rotation, _ = positive_qr(adjoint(q[_pivots(lax.stop_gradient(q))]), q.dtype)
         return product(q, rotation)
 
     return each_matrix(basis, a)

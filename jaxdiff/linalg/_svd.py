@@ -3,7 +3,7 @@
 from functools import partial
 
 import jax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxdiff._inputs import inexact_dtype
 from jaxdiff.linalg._algebra import adjoint, product, real_diagonal
@@ -91,16 +91,16 @@ def low_rank(a: ArrayLike, k: int) -> jax.Array:
 
 @jax.jit
 def _linalg_svd(a: jax.Array) -> Factors:
-    return each_matrix(partial(_factors, k=min(a.shape[-2:])), a)
+    return each_matrix(partial(_factors, k=min(a.shape[-2:]), given=a.dtype), a)
 
 
 @partial(jax.jit, static_argnums=1)
 def _linalg_truncated_svd(a: jax.Array, k: int) -> Factors:
-    return each_matrix(partial(_factors, k=k), a)
+    return each_matrix(partial(_factors, k=k, given=a.dtype), a)
 
 
-def _factors(a: jax.Array, k: int) -> Factors:
-    u, m, v = singular_triple(a, k)
+def _factors(a: jax.Array, k: int, given: DTypeLike) -> Factors:
+    u, m, v = singular_triple(a, k, given)
     u, v = with_fixed_phases(u, v)
     return u, real_diagonal(m), adjoint(v)
 
@@ -110,8 +110,8 @@ def _linalg_low_rank(a: jax.Array, k: int) -> jax.Array:
     if k == min(a.shape[-2:]):  # The identity is smooth even where the factors are not.
         return a.astype(inexact_dtype(a.dtype))
 
-    def approximate(a: jax.Array) -> jax.Array:
-        u, m, v = singular_triple(a, k, span_only=True)
+    def approximate(matrix: jax.Array) -> jax.Array:
+        u, m, v = singular_triple(matrix, k, a.dtype, span_only=True)
         return product(u, m, adjoint(v))
 
     return each_matrix(approximate, a)

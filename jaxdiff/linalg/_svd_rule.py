@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
 from jaxdiff._rule import custom_vjp
 from jaxdiff.linalg._algebra import (
@@ -23,43 +24,65 @@ from jaxdiff.linalg._algebra import (
     weighted,
 )
 from jaxdiff.linalg._basis import Motion, at_rest, join, moving, split
-from jaxdiff.linalg._ties import inverse_gaps, tie_tolerance
+from jaxdiff.linalg._ties import Noise, input_rounding, tested_noise, tie_tolerance
 
 Motions = tuple[Motion, Motion]
 
 
 def singular_triple(
-    a: jax.Array, k: int, *, span_only: bool = False
+    a: jax.Array, k: int, given: DTypeLike, *, span_only: bool = False
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Returns U, M and V for the `k` largest singular values."""
+    """Returns U, M and V for the `k` largest singular values. `a` came as dtype `given`."""
     u, s, vh = on_finite(functools.partial(lax.linalg.svd, full_matrices=False), a)
     v = adjoint(vh)
-    m, (left, right) = _perturbed(k, span_only, a, u, s, v)
+    among = across = Noise.ample(s, max(a.shape))
+    if k and (span_only or k < len(s)):
+        gap = s[k - 1] - s[k] if k < len(s) else s[k - 1]
+        across = tested_noise(a, u, s, v, gap <= 2 * tie_tolerance(s, max(a.shape)))
+    rounding = input_rounding(a, u, s, v, given)
+    noise = among.widened(rounding), across.widened(rounding)
+    m, (left, right) = _perturbed(k, span_only, a, u, s, v, noise)
     return moving(u[:, :k], left), m, moving(v[:, :k], right)
 
 
 @functools.partial(custom_vjp, nondiff_argnums=(0, 1))
 def _perturbed(
-    k: int, span_only: bool, a: jax.Array, u: jax.Array, s: jax.Array, v: jax.Array
+    k: int,
+    span_only: bool,
+    a: jax.Array,
+    u: jax.Array,
+    s: jax.Array,
+    v: jax.Array,
+    noise: tuple[Noise, Noise],
 ) -> tuple[jax.Array, Motions]:
     return diagonal_matrix(s[:k], a), (at_rest(u[:, :k]), at_rest(v[:, :k]))
 
 
 def _perturbed_fwd(
-    k: int, span_only: bool, a: jax.Array, u: jax.Array, s: jax.Array, v: jax.Array
+    k: int,
+    span_only: bool,
+    a: jax.Array,
+    u: jax.Array,
+    s: jax.Array,
+    v: jax.Array,
+    noise: tuple[Noise, Noise],
 ) -> Any:
-    m, (left, right) = results = _perturbed(k, span_only, a, u, s, v)
-    return results, (a, moving(u[:, :k], left), m, moving(v[:, :k], right), s, u[:, k:], v[:, k:])
+    m, (left, right) = results = _perturbed(k, span_only, a, u, s, v, noise)
+    kept = moving(u[:, :k], left), m, moving(v[:, :k], right)
+    return results, (a, *kept, s, u[:, k:], v[:, k:], noise)
 
 
 def _perturbed_bwd(k: int, span_only: bool, residuals: Any, cotangents: Any) -> Any:
     # ∂A = X Vᴴ + U Yᴴ + U ∂M Vᴴ, where X M − A Y = ∂U and Y M − Aᴴ X = ∂V.
-    a, u, m, v, s, dropped_u, dropped_v = conjugated(residuals)
+    a, u, m, v, s, dropped_u, dropped_v, (among, across) = conjugated(residuals)
     by_m, by_motions = cotangents
-    tolerance = tie_tolerance(s, max(a.shape))
-    together = inverse_gaps(s[None, :k] - s[:, None], tolerance)
-    against = inverse_gaps(s[None, :k] + s[:, None], 2 * tolerance)
-    rotating = jnp.zeros_like(together[:k]) if span_only else together[:k]
+    rotating, leaving = (
+        among.inverse_gaps(s, slice(k), k),
+        across.inverse_gaps(s, slice(k, None), k),
+    )
+    against = across.inverse_sums(s, k)
+    if span_only:
+        rotating = jnp.zeros_like(rotating)
 
     def operator(motions: Motions) -> Motions:
         x, y = join(u, motions[0]), join(v, motions[1])
@@ -71,7 +94,7 @@ def _perturbed_bwd(k: int, span_only: bool, residuals: Any, cotangents: Any) -> 
         outside = _outside(
             (b[0].outside, b[1].outside),
             (dropped_u, dropped_v),
-            (together[k:], against[k:], inverse_gaps(s[:k], tolerance)),
+            (leaving, against[k:], across.inverses(s, k)),
         )
         return Motion(inside[0], outside[0]), Motion(inside[1], outside[1])
 
@@ -81,7 +104,7 @@ def _perturbed_bwd(k: int, span_only: bool, residuals: Any, cotangents: Any) -> 
     by_a = product(join(u, Motion(inside, x.outside)), adjoint(v))
     if y.outside is not None:
         by_a += product(u, adjoint(y.outside - product(v, product(adjoint(v), y.outside))))
-    return by_a, None, None, None
+    return by_a, None, None, None, None
 
 
 _perturbed.defvjp(_perturbed_fwd, _perturbed_bwd)

@@ -6,38 +6,42 @@ from jax import lax
 
 from jaxdiff._entrywise import exponent_of, largest_part, power_of_two, reciprocal_or_zero, squared
 from jaxdiff.linalg._algebra import adjoint, product, weighted
-from jaxdiff.linalg._ties import resolution
 
 Factors = tuple[jax.Array, jax.Array]
 
 
-def constant_qr(a: jax.Array) -> Factors:
+def constant_qr(a: jax.Array, noise: float) -> Factors:
     """Thin factors, where the diagonal of R is real and not negative.
 
     The arbitrary vector of a dependent column can help to span a later column, as it often does
     in a sparse matrix. That one then looks dependent too, and the rule would not follow it out of
     the span of Q. Only a tall matrix has such a direction to lose.
+
+    `noise` is the relative error of a column.
     """
     q, r = _householder(a)
     m, k = q.shape
     if m == k or k == 1:
         return q, r
-    dependent, significant = dependent_columns(r, m), largest_part(r) > _tolerances(r, m)[None]
+    dependent = dependent_columns(r, noise)
+    significant = largest_part(r) > _tolerances(r, noise)[None]
     # Doubtful are the dependent columns, other than padding, from the first use of such a vector.
     used = jnp.any(dependent[:, None] & significant, axis=0)
     hidden = jnp.any(dependent & significant.any(axis=0) & (jnp.cumsum(used) > 0))
     # Under `vmap` a `cond` would do the repair always, and this only if some matrix needs it.
-    state = lax.while_loop(lambda s: s[0], lambda s: (~s[0], _echelon(*s[1])), (hidden, (q, r)))
+    state = lax.while_loop(
+        lambda s: s[0], lambda s: (~s[0], _echelon(*s[1], noise)), (hidden, (q, r))
+    )
     return state[1]
 
 
-def dependent_columns(r: jax.Array, m: int) -> jax.Array:
-    """Which diagonal entries of the square `r` are only rounding, for a matrix of `m` rows."""
-    return jnp.diagonal(r).real <= _tolerances(r, m)
+def dependent_columns(r: jax.Array, noise: float) -> jax.Array:
+    """Which diagonal entries of the square `r` are only rounding."""
+    return jnp.diagonal(r).real <= _tolerances(r, noise)
 
 
-def _tolerances(r: jax.Array, m: int) -> jax.Array:
-    return resolution(r.dtype, m) * jnp.max(largest_part(r), axis=0)
+def _tolerances(r: jax.Array, noise: float) -> jax.Array:
+    return noise * jnp.max(largest_part(r), axis=0)
 
 
 def _householder(a: jax.Array) -> Factors:
@@ -49,9 +53,9 @@ def _householder(a: jax.Array) -> Factors:
     return weighted(q, signs), weighted(r, signs[:, None])
 
 
-def _echelon(q: jax.Array, r: jax.Array) -> Factors:
+def _echelon(q: jax.Array, r: jax.Array, noise: float) -> Factors:
     """Turns the factors so that the vectors of dependent columns are orthogonal to all columns."""
-    m, k = q.shape
+    k = len(r)
     units = weighted(r, power_of_two(-exponent_of(jnp.max(largest_part(r), axis=0))))
 
     def gram_schmidt(z: jax.Array, j: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -59,7 +63,7 @@ def _echelon(q: jax.Array, r: jax.Array) -> Factors:
         for _ in range(2):  # Twice is enough.
             rest = rest - product(z, product(adjoint(z), rest))
         length = jnp.sqrt(jnp.sum(squared(rest)))
-        unit, new = weighted(rest, reciprocal_or_zero(length)), length > resolution(r.dtype, m)
+        unit, new = weighted(rest, reciprocal_or_zero(length)), length > noise
         return jnp.where((jnp.arange(k) == j)[None] & new, unit, z), new
 
     z, independent = lax.scan(gram_schmidt, jnp.zeros_like(r), jnp.arange(k))
