@@ -1,29 +1,22 @@
 """The public `explain`: errors, then warnings, then whether `safe` would help."""
 
 import dataclasses
-import operator
 from collections.abc import Callable, Sequence
-from itertools import compress
 from typing import Any
 
 import jax
 
 from jaxdiff import _compat
-from jaxdiff._explain.discards import as_discarded
 from jaxdiff._explain.errors import errors
 from jaxdiff._explain.findings import Cause, GradientReport
 from jaxdiff._explain.frames import is_finite
 from jaxdiff._explain.program import Program
+from jaxdiff._explain.remedy import with_remedy
 from jaxdiff._explain.suspects import warnings
+from jaxdiff._jaxpr.arguments import positions_of
 from jaxdiff._jaxpr.depth import within_recursion_limit
 from jaxdiff._jaxpr.report import Finding, Report, at
 from jaxdiff._jaxpr.source import calling_line
-from jaxdiff._jaxpr.walk import scopes
-from jaxdiff._safe import safe
-
-# In equations. Trying `safe` takes longer than all the rest, and yields only a hint.
-_SAFE_TRIED_UP_TO = 10_000
-_SAFE_HINT = "jaxdiff.safe repairs it for this input: differentiate jaxdiff.safe(fun) instead."
 
 
 def explain(
@@ -39,7 +32,8 @@ def explain(
     Args:
         fun: A function that returns a real scalar, as for `jax.grad`.
         argnums: The positional arguments to differentiate. Their leaves that are not floats, such
-            as the activation function of a model, are left as they are.
+            as the activation function of a model, are left as they are, and so are Python floats
+            beside such leaves.
         has_aux: Whether `fun` returns `(value, aux)`. `aux` may hold anything.
 
     Returns:
@@ -58,7 +52,7 @@ def explain(
             f"explain: expected a function, got a {type(fun).__name__}. Write "
             "jaxdiff.explain(loss)(*args)."
         )
-    positions = _positions(argnums)
+    positions = positions_of("explain", argnums)
 
     def explained(*args: Any, **kwargs: Any) -> Report:
         if _compat.is_staging():
@@ -87,7 +81,7 @@ def explain(
 def _findings(program: Program) -> list[Finding]:
     faults, results = errors(program)
     if program.refusal is not None:
-        hint = "jaxdiff.plan(fun)(*args).blockers names the line and the fix."
+        hint = "The `blockers` of jaxdiff.plan, for the same call, name the line and the fix."
         if not faults:
             program.refusal.add_note(f"explain: JAX cannot differentiate this function. {hint}")
             raise program.refusal
@@ -98,41 +92,6 @@ def _findings(program: Program) -> list[Finding]:
     suspects = warnings(program) if finite else []
     # At a point patch `safe` gives a finite gradient, and a wrong one.
     if faults and finite and not any(f.kind == "point_patch" for f in suspects):
-        faults = _with_safe(program, faults)
+        faults = with_remedy(program, faults)
     tied = {(f.file, f.line) for f in faults if f.kind == "tied_eigenvalues"}
     return faults + [f for f in suspects if (f.file, f.line) not in tied]
-
-
-def _with_safe(program: Program, faults: list[Finding]) -> list[Finding]:
-    if sum(len(scope.jaxpr.eqns) for scope in scopes(program.forward)) > _SAFE_TRIED_UP_TO:
-        return faults
-    try:
-        value, *gradients = program.run(program.differentiated(safe(program.loss)))
-    except Exception:  # Whatever stops `safe` makes it no remedy, and leaves the diagnosis true.
-        return faults
-    paths = compress(program.paths, program.moving)
-    sound = {path for path, g in zip(paths, gradients, strict=True) if is_finite(g)}
-    advised = []
-    for found in faults:
-        if is_finite(value) and sound.issuperset(found.leaves):
-            if found.kind not in ("discarded_branch", "norm_at_zero", "custom_rule"):
-                found = as_discarded(found, "")
-            by_hand = found.hint[0].lower() + found.hint[1:]
-            found = dataclasses.replace(found, hint=f"{_SAFE_HINT} Or {by_hand}")
-        advised.append(found)
-    return advised
-
-
-def _positions(argnums: Any) -> tuple[int, ...]:
-    try:
-        positions = tuple(
-            map(operator.index, argnums if isinstance(argnums, Sequence) else [argnums])
-        )
-    except TypeError:
-        positions = ()
-    if not positions:
-        raise TypeError(
-            f"explain: `argnums` must be a position or a tuple of positions, got {argnums!r}. "
-            "The function's own arguments go in a second call: jaxdiff.explain(loss)(*args)."
-        )
-    return positions

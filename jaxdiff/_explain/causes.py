@@ -120,6 +120,7 @@ def of_slope(entry: Entry, origin: Entry) -> Cause:
         slope = "an infinite slope" if origin.grade == INF else "no derivative"
         hint = "Keep the operand away from this point, or give the whole expression its own rule "
         hint += "with jaxdiff.custom_vjp." + (f" {_ANGLE_HINT}" if name == "acos" else "")
+        hint += " For distances between points, use jaxdiff.cdist." if name == "sqrt" else ""
         return Cause("singular_point", f"{_call(entry)} is finite but has {slope}.", hint)
     hint = (
         "The gradient explodes. Rescale the loss or the inputs, use a wider dtype, or shorten the "
@@ -167,7 +168,7 @@ def _of_zero(entry: Entry, zero: Entry) -> Cause:
         return Cause(
             "norm_at_zero", f"{event}, because a norm is 0{zeros.underflowed(path)}.", _NORM_HINT
         )
-    if last.op in ("integer_pow", "mul", "reduce_prod"):
+    if last.op in ("cumprod", "integer_pow", "mul", "reduce_prod"):
         hint = "Add logarithms instead of multiplying, or use a wider dtype."
         return Cause("underflow", f"{event}, because a product underflows to 0.", hint)
     if last.op == "sub" and any(_made_by(x) == "logistic" for x in sources.operands(last)):
@@ -180,8 +181,10 @@ def _of_zero(entry: Entry, zero: Entry) -> Cause:
     if not is_log:
         hint = "Use jaxdiff.divide(x, y, fill=...) if a zero divisor is expected here."
         return Cause("division_by_zero", f"division by zero: {event}.", hint)
-    hint = "Keep the operand positive. For p·log(p) use jax.scipy.special.xlogy; to skip such "
-    return Cause("domain_error", f"domain error: {event}.", hint + "entries, jaxdiff.masked.apply.")
+    hint = "Keep the operand positive, or use jax.nn.log_softmax on logits. To skip such "
+    return Cause(
+        "domain_error", f"domain error: {event}.", hint + "entries, use jaxdiff.masked.apply."
+    )
 
 
 def _made_by(entry: Entry) -> str:

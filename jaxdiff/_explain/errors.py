@@ -36,7 +36,7 @@ def errors(program: Program) -> tuple[list[Finding], list[Any]]:
     if is_long(program.gradient):
         return [], results
     del frame
-    results = program.run(program.gradient)
+    results = program.runner(program.gradient)(*program.operands)
     if all(map(is_finite, results)):
         return [], results
     found = _faults(program, Frame(program.gradient, program.operands, fused=True))
@@ -125,6 +125,6 @@ def _origin(program: Program, path: Sequence[Entry]) -> Hashable:
     """Equal for trails that need no second diagnosis: one line and op, or one argument."""
     last = path[-1]
     if last.eqn is None and last.position is not None and last.frame.parent is None:
-        return re.split(r"[\[.]", program.paths[last.position[1]])[0]
+        return re.split(r"[\[.]", program.paths[last.position[1]])[0], last.grade
     last = last if last.eqn is not None or len(path) == 1 else path[-2]
     return locate(last.eqn, last.frame.scope), last.eqn and last.eqn.primitive

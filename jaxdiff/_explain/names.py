@@ -9,7 +9,7 @@ from typing import Any
 from jax.extend import core
 
 from jaxdiff._jaxpr.report import at, line_name, short_name
-from jaxdiff._jaxpr.rules import _may_be_users
+from jaxdiff._jaxpr.rules import may_be_users
 from jaxdiff._jaxpr.source import library_calls, locate, user_lines
 from jaxdiff._jaxpr.walk import Scope
 
@@ -44,7 +44,7 @@ def is_own(eqn: core.JaxprEqn, scope: Scope | None) -> bool:
 
 def has_users_rule(eqn: core.JaxprEqn, scope: Scope | None) -> bool:
     """Whether an equation carries a derivative rule that is not JAX's, optax's or jaxdiff's."""
-    return _may_be_users(eqn) and not is_own(eqn, scope)
+    return may_be_users(eqn) and not is_own(eqn, scope)
 
 
 def called(eqn: core.JaxprEqn, scope: Scope | None) -> str | None:

@@ -139,10 +139,14 @@ def _norm_overflow(
         root is None
         or not x.moving
         or not is_inexact(total)
+        or not is_inexact(jax.typeof(root))
         or jnp.shape(root) != jnp.shape(x.array)
     ):
         return None
     largest = jnp.max(jnp.abs(root), axes, initial=0)
+    if eqn.primitive.name == "dot_general":
+        batch = eqn.params["dimension_numbers"][1][0]
+        largest = largest.transpose(np.argsort(np.argsort(batch)).tolist())
     flags = jnp.isinf(total) & jnp.isfinite(largest)
     # The nearest finite total changes the loss only if the loss needs more than "very large".
     top = jnp.full_like(total, min(float(jnp.finfo(v.dtype).max) for v in (total, largest)) / 4)
@@ -213,7 +217,13 @@ def _split_cluster(
         last = (mask[..., None] & (jnp.arange(k) == k - 1))[..., None, :]
         if name == "truncated_svd":
             return [disturbed(results[0], last), results[1], disturbed(results[2], last.mT)]
-        return [*results[:-1], disturbed(results[-1], last)]
+        if name == "dominant_subspace":
+            return [disturbed(results[0], last)]
+        # Of λ and −λ, the choice changes the value too.
+        w = results[0]
+        mirrored = jnp.abs(jnp.linalg.eigvalsh(a) + w[..., -1:]) <= tolerance[..., None]
+        flipped = last[..., 0, :] & (mirrored.any(-1) & (kept > tolerance))[..., None]
+        return [jnp.where(flipped, -w, w), disturbed(results[1], last)]
 
     return Probe("split_cluster", flags, (kept, dropped, jnp.asarray(k)), disturb)
 

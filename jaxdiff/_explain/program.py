@@ -11,20 +11,13 @@ from jax.extend import core
 
 from jaxdiff import _compat
 from jaxdiff._explain.rewrite import Rewriter
+from jaxdiff._jaxpr.arguments import NEEDS_VALUES, Arguments, differentiated, is_array, is_float
 from jaxdiff._jaxpr.evaluate import evaluate
 from jaxdiff._jaxpr.walk import Scope
-from jaxdiff._placement.arguments import Arguments
-from jaxdiff._rule.traced import is_inexact, replaced
+from jaxdiff._rule.traced import replaced
 
 # XLA's time grows faster than the program. Beyond so many equations, one at a time is quicker.
 LONG = 2000
-
-_NEEDS_VALUES = (
-    jax.errors.ConcretizationTypeError,
-    jax.errors.NonConcreteBooleanIndexError,
-    jax.errors.TracerArrayConversionError,
-    jax.errors.TracerIntegerConversionError,
-)
 
 
 class Program:
@@ -51,8 +44,10 @@ class Program:
         leaves, tree = jax.tree.flatten((args, kwargs))
         for i, leaf in enumerate(leaves):
             _check_leaf(leaf, arguments, i)
-        moving = _moving(args, argnums)
-        moving += [False] * (len(leaves) - len(moving))
+        moving = differentiated("explain", argnums, args, kwargs)
+        self.has_aux = has_aux
+        # A derivative rule may write to a ref, which the loss's own program does not show.
+        leaves = [_copied(x) if isinstance(x, jax.Ref) else x for x in leaves]
 
         def trace(traced: list[bool]) -> Any:
             def loss(*values: Any) -> Any:
@@ -67,12 +62,20 @@ class Program:
 
         try:
             jaxpr = trace([m or _is_data(x) for m, x in zip(moving, leaves, strict=True)])
-        except (*_NEEDS_VALUES, TypeError):
+        except (*NEEDS_VALUES, TypeError):
             # An eager `jax.grad` lets Python read the other arguments, as a mask or as a shape.
+            # That runs part of the function, which must not donate or change them.
+            leaves = [x if m else _copied(x) for m, x in zip(moving, leaves, strict=True)]
+            floats = [
+                m or (_is_data(x) and is_float(x)) for m, x in zip(moving, leaves, strict=True)
+            ]
             try:
                 with jax.ensure_compile_time_eval():
-                    jaxpr = trace(moving)
-            except _NEEDS_VALUES as error:
+                    try:
+                        jaxpr = trace(floats)
+                    except (*NEEDS_VALUES, TypeError):
+                        jaxpr = trace(moving)
+            except NEEDS_VALUES as error:
                 raise TypeError(
                     "explain: the function reads a differentiated value in Python, as in "
                     "`if x > 0` or `float(x)`, so it cannot be traced. Use jnp.where or lax.cond "
@@ -97,11 +100,13 @@ class Program:
 
         return Scope.of(self.rewriter(jax.make_jaxpr(both)(*self.operands)))
 
-    def run(self, scope: Scope) -> list[jax.Array]:
-        """Runs a program of the operands, compiled as a whole unless it is long."""
-        if is_long(scope):
-            return evaluate(scope, self.operands)
-        return jax.jit(lambda *operands: evaluate(scope, operands))(*self.operands)
+    def runner(self, scope: Scope) -> Callable[..., list[jax.Array]]:
+        """A program of the operands as a function, compiled as a whole unless it is long."""
+
+        def run(*operands: Any) -> list[jax.Array]:
+            return evaluate(scope, operands)
+
+        return run if is_long(scope) else jax.jit(run)
 
     def _pure(self, jaxpr: Any) -> Any:
         """Turns refs into values, so that every run starts alike and the user's stay untouched."""
@@ -128,30 +133,6 @@ def is_long(scope: Scope) -> bool:
     return len(scope.jaxpr.eqns) > LONG
 
 
-def _moving(args: Sequence[Any], argnums: Sequence[int]) -> list[bool]:
-    if any(not -len(args) <= i < len(args) for i in argnums):
-        raise TypeError(
-            f"explain: argnums={tuple(argnums)} is out of range for a call with {len(args)} "
-            "positional arguments. Pass the differentiated arguments by position."
-        )
-    chosen = {i % len(args) for i in argnums}
-    moving = []
-    for i, arg in enumerate(args):
-        leaves = jax.tree.leaves(arg) if i in chosen else [None] * len(jax.tree.leaves(arg))
-        floats = list(map(_is_float, leaves))
-        arrays = [f and _is_array(x) for f, x in zip(floats, leaves, strict=True)]
-        # Among options and functions, a Python float is an option too, such as a dropout rate.
-        if any(arrays) and not all(floats):
-            floats = arrays
-        if i in chosen and not any(floats):
-            raise TypeError(
-                f"explain: argument {i} holds no real or complex floats, so it has no gradient. "
-                "Convert it, as in jnp.asarray(x, float), or choose another with `argnums`."
-            )
-        moving += floats
-    return moving
-
-
 def _check_leaf(leaf: Any, arguments: Arguments, i: int) -> None:
     if isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct):
         raise TypeError(
@@ -165,19 +146,17 @@ def _check_leaf(leaf: Any, arguments: Arguments, i: int) -> None:
         )
 
 
-def _is_array(x: Any) -> bool:
-    return isinstance(x, jax.Array | np.ndarray | np.generic) and core.valid_jaxtype(x)
-
-
-def _is_float(x: Any) -> bool:
-    return isinstance(x, float | complex) or (_is_array(x) and is_inexact(x))
-
-
 def _is_data(x: Any) -> bool:
     """Host scalars stay static, as in `jax.grad`, unless they might be the fault."""
     if isinstance(x, float | complex | np.number):
         return not cmath.isfinite(x)
-    return _is_array(x) or isinstance(x, jax.Ref)
+    return is_array(x) or isinstance(x, jax.Ref)
+
+
+def _copied(x: Any) -> Any:
+    if isinstance(x, jax.Ref):
+        return jax.new_ref(x[...])
+    return x.copy() if isinstance(x, jax.Array) else x
 
 
 def _array(x: Any) -> Any:

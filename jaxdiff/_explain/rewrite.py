@@ -24,7 +24,7 @@ class Rewriter:
 
     Attributes:
         marked: The equations that have a mark, by its number.
-        pretending: Whether the values are made up, so that no callback may act on them.
+        pretending: Whether the values are made up, so that no `io_callback` may act on them.
     """
 
     def __init__(self) -> None:
@@ -89,7 +89,9 @@ class Rewriter:
             traced = jax.make_jaxpr(lambda *args: rule.with_vjp(*args))(*args)
             return evaluate(Scope.of(self(traced, mark=True)), args)
 
-        return Rule(rule.name, core.jaxpr_as_fun(primal), with_vjp, primal.in_avals)
+        rewritten = Rule(rule.name, core.jaxpr_as_fun(primal), with_vjp, primal.in_avals)
+        rewritten.source, rewritten.mapped_axes = rule.source, rule.mapped_axes
+        return rewritten
 
 
 def is_backward(eqn: core.JaxprEqn) -> bool:

@@ -153,6 +153,12 @@ def _concatenate(eqn: core.JaxprEqn, entry: Entry) -> Iterator[Source]:
         at[axis] -= aval(x).shape[axis]
 
 
+def _split(eqn: core.JaxprEqn, entry: Entry) -> Iterator[Source]:
+    at = list(entry.at)
+    at[eqn.params["axis"]] += int(sum(eqn.params["sizes"][: eqn.outvars.index(entry.atom)]))
+    yield Source(eqn.invars[0], tuple(at))
+
+
 def _reduction(eqn: core.JaxprEqn, entry: Entry) -> Iterator[Source]:
     x, kept = eqn.invars[0], iter(entry.at)
     axes = eqn.params["axes"]
@@ -224,6 +230,7 @@ _RULES: dict[str, Callable[[core.JaxprEqn, Entry], Iterator[Source]]] = {
     "dot_general": _dot,
     "reshape": _reshape,
     "slice": _slice,
+    "split": _split,
     "squeeze": _reshape,
     "transpose": _transpose,
 }

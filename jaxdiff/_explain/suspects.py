@@ -54,14 +54,19 @@ class _Experiments:
 
     def _run(self, operands: list[Any], control: Control) -> tuple[Any, int, Records]:
         log = logging.getLogger(jax.pure_callback.__module__)
-        was_disabled = log.disabled
-        self._program.rewriter.pretending = log.disabled = True
+
+        def is_shown(record: logging.LogRecord) -> bool:
+            return False
+
+        log.addFilter(is_shown)  # Each run has its own, so that threads can overlap.
+        self._program.rewriter.pretending = True
         try:
             return self._watch(operands, control._replace(fuel=self._fuel))
         except (jax.errors.JaxRuntimeError, ValueError):  # The user's own check refused the change.
             return np.full_like(self._value, np.nan), 0, {}
         finally:
-            self._program.rewriter.pretending, log.disabled = False, was_disabled
+            self._program.rewriter.pretending = False
+            log.removeFilter(is_shown)
 
     def _visit(
         self, group: int, control: Control, operands: Any = None
@@ -167,8 +172,8 @@ def _cause(site: Site, evidence: tuple[Any, ...]) -> Cause:
     if site.kind == "clamped_index":
         index = f"the index {shown[0]}" if evidence[0] >= 0 else "a negative index"
         message = (
-            f"{index} is out of range: JAX clamps it to {max(min(evidence), 0)}, so the value and "
-            "the gradient use another entry."
+            f"{index} is out of range: JAX clamps it to {max(min(evidence), 0)}, so the value "
+            "uses another entry, and the gradient may not even match that."
         )
         return Cause(site.kind, message, causes.INDEX_HINT)
     if site.eqn.primitive.name == "div":

@@ -11,6 +11,7 @@ from jaxdiff import _compat
 from jaxdiff._jaxpr.report import ReportError
 from jaxdiff._jaxpr.source import Author, author_of_file
 from jaxdiff._jaxpr.walk import Scope, scopes
+from jaxdiff._rule.traced import is_inexact
 
 _FORWARD = ("custom_jvp_call",)
 _TRANSPOSED = ("linear_call",)
@@ -43,7 +44,7 @@ def _rule_scopes(program: Iterable[Scope], primitives: Collection[str]) -> Itera
     seen = set()
     for scope in program:
         for eqn in scope.jaxpr.eqns:
-            if eqn.primitive.name not in primitives or not _may_be_users(eqn):
+            if eqn.primitive.name not in primitives or not may_be_users(eqn):
                 continue
             if (rule := tuple(map(id, eqn.params.values()))) not in seen:
                 seen.add(rule)
@@ -51,7 +52,7 @@ def _rule_scopes(program: Iterable[Scope], primitives: Collection[str]) -> Itera
                     yield from scopes(Scope.of(derivative, eqn, scope))
 
 
-def _may_be_users(eqn: core.JaxprEqn) -> bool:
+def may_be_users(eqn: core.JaxprEqn) -> bool:
     if eqn.primitive.name in ("jaxdiff_call", *_TRANSPOSED):
         return True  # These do not say who wrote their rule, but cache its trace.
     files = [p.debug_info.func_filename for p in eqn.params.values() if hasattr(p, "debug_info")]
@@ -62,7 +63,7 @@ def _derivatives(eqn: core.JaxprEqn, scope: Scope) -> list[Any]:
     """The jaxpr of an equation's derivative or, if its rule refuses that, of the partial ones."""
     # The leading operands are closed-over values or residuals, which have no derivative.
     fixed = sum(eqn.params.get(n, 0) for n in ("num_consts", "num_callee_consts", "num_res"))
-    operands = [i for i, x in enumerate(eqn.invars) if i >= fixed and _is_inexact(x.aval)]
+    operands = [i for i, x in enumerate(eqn.invars) if i >= fixed and is_inexact(x.aval)]
     if (whole := _trace_derivative(eqn, scope, operands)) is not None:
         return [whole]
     # Only a rule with symbolic zeros can tell which operands are perturbed.
@@ -89,7 +90,7 @@ def _trace_derivative(eqn: core.JaxprEqn, scope: Scope, perturbed: list[int]) ->
             moving = dict(zip(perturbed, primals, strict=True))
             args = [moving.get(i, x) for i, x in enumerate(operands)]
             outputs = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
-            return [y for y in outputs if _is_inexact(jax.typeof(y))]
+            return [y for y in outputs if is_inexact(jax.typeof(y))]
 
         primals = [operands[i] for i in perturbed]
         if eqn.primitive.name in _FORWARD:
@@ -116,7 +117,3 @@ def checks_vma_in(scope: Scope | None) -> bool:
             return scope.caller.params["check_vma"]
         scope = scope.parent
     return _compat.checks_vma()
-
-
-def _is_inexact(aval: Any) -> bool:
-    return hasattr(aval, "dtype") and jax.dtypes.issubdtype(aval.dtype, jax.numpy.inexact)

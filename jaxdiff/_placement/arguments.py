@@ -1,12 +1,11 @@
 """Faults in the arguments of one call."""
 
-import inspect
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterator
 
 import jax
 
 from jaxdiff import _compat
+from jaxdiff._jaxpr.arguments import Arguments
 from jaxdiff._jaxpr.report import Finding
 from jaxdiff._placement.devices import Target
 from jaxdiff._placement.findings import describe, finding
@@ -16,37 +15,6 @@ DELETED_HINT = (
     "A donated array is gone after the call that took it. Use that call's result, "
     "donate a copy (jnp.copy), or stop donating it."
 )
-
-
-class Arguments:
-    """The leaves of a call's non-static arguments, in the order in which `jax.jit` takes them."""
-
-    def __init__(
-        self,
-        fun: Callable[..., Any],
-        static: tuple[Sequence[int], Sequence[str]],
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
-    ) -> None:
-        positions, names = static
-        skipped = {i + len(args) if i < 0 else i for i in positions}
-        self._fun = fun
-        self._trees: list[tuple[int | str, Any]] = [
-            *((i, arg) for i, arg in enumerate(args) if i not in skipped),
-            *((name, kwargs[name]) for name in sorted(kwargs) if name not in names),
-        ]
-        self._paths: list[str] | None = None
-        self.leaves = jax.tree.leaves([tree for _, tree in self._trees])
-
-    def path(self, index: int) -> str:
-        """How the function's body would spell leaf `index`. Only a fault pays for this."""
-        if self._paths is None:
-            self._paths = []
-            for key, tree in self._trees:
-                name = key if isinstance(key, str) else _parameter_name(self._fun, key)
-                paths = jax.tree.leaves_with_path(tree)
-                self._paths += [name + jax.tree_util.keystr(path) for path, _ in paths]
-        return self._paths[index]
 
 
 def argument_findings(arguments: Arguments, target: Target) -> Iterator[Finding]:
@@ -110,16 +78,3 @@ def _addresses(array: jax.Array) -> list[Hashable]:
         return [(s.device, s.data.unsafe_buffer_pointer()) for s in array.addressable_shards]
     except RuntimeError:  # Not every backend gives its addresses away.
         return []
-
-
-def _parameter_name(fun: Callable[..., Any], position: int) -> str:
-    try:
-        parameters = list(inspect.signature(fun).parameters.values())
-    except (TypeError, ValueError):
-        parameters = []
-    for i, parameter in enumerate(parameters[: position + 1]):
-        if parameter.kind is parameter.VAR_POSITIONAL:
-            return f"{parameter.name}[{position - i}]"
-        if i == position and parameter.kind <= parameter.POSITIONAL_OR_KEYWORD:
-            return parameter.name
-    return f"args[{position}]"

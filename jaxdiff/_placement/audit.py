@@ -37,7 +37,7 @@ def check_placement(
         A function that takes the arguments of `fun`, or `jax.ShapeDtypeStruct` in their place,
         and returns a `Report`.
 
-    Example:
+    Examples:
         >>> weights = np.ones(3)
         >>> report = jd.check_placement(lambda x: x * weights)(jnp.ones(3))
         >>> report.findings[0].message

@@ -8,8 +8,9 @@ from typing import Any
 import jax
 
 from jaxdiff import _compat
+from jaxdiff._jaxpr.arguments import Arguments
 from jaxdiff._jaxpr.report import Finding, Report
-from jaxdiff._placement.arguments import Arguments, argument_findings, donation_findings
+from jaxdiff._placement.arguments import argument_findings, donation_findings
 from jaxdiff._placement.devices import DeviceOption, Target, mesh_findings, validated
 from jaxdiff._placement.findings import WARNINGS, PlacementError, PlacementReport, allowed_kinds
 from jaxdiff._placement.hosts import is_host_array

@@ -28,7 +28,7 @@ class PlacementError(ReportError):
     Attributes:
         report: The `Report` with every finding.
 
-    Example:
+    Examples:
         >>> try:
         ...     jd.jit(lambda x: x + 1)(np.ones(3))
         ... except jd.PlacementError as error:

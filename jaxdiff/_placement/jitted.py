@@ -134,7 +134,7 @@ def jit(
     Returns:
         The compiled function, with `lower`, `trace`, `eval_shape` and `clear_cache`.
 
-    Example:
+    Examples:
         >>> double = jd.jit(lambda x: 2 * x)
         >>> double(jd.to_device(np.arange(3.0)))
         Array([0., 2., 4.], dtype=float32)

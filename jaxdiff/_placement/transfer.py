@@ -38,7 +38,7 @@ def to_device(tree: Any, device: DeviceOption = None) -> Any:
             converted to NumPy.
         PlacementError: JAX has no device of that platform.
 
-    Example:
+    Examples:
         >>> jd.to_device({"name": "bias", "value": np.zeros(2)})
         {'name': 'bias', 'value': Array([0., 0.], dtype=float32)}
     """

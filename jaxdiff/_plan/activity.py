@@ -8,9 +8,10 @@ from jax.extend import core
 
 from jaxdiff._jaxpr.walk import Scope
 from jaxdiff._plan.bodies import Bodies, bodies
-from jaxdiff._plan.modes import Mask, Mode, is_inexact
+from jaxdiff._plan.modes import Mask, Mode
 from jaxdiff._plan.probe import Probe, is_ref
 from jaxdiff._plan.steps import Steps
+from jaxdiff._rule.traced import is_inexact
 
 
 def among(atoms: Iterable[Any], chosen: set[Any]) -> Mask:

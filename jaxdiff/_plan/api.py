@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from jax.interpreters import partial_eval
 
-from jaxdiff._inputs import static_integer
+from jaxdiff._jaxpr.arguments import positions_of
 from jaxdiff._jaxpr.report import at
 from jaxdiff._jaxpr.walk import Scope
 from jaxdiff._plan import blockers, modes, naming, residuals
@@ -67,13 +67,7 @@ def plan(
         )
     if not isinstance(mode, str) or mode not in _MODES:
         raise ValueError(f"plan: `mode` must be 'grad', 'jvp' or 'hessian', got {mode!r}.")
-    given = argnums if isinstance(argnums, Sequence) else [argnums]
-    positions = tuple(i for i in map(static_integer, given) if i is not None)
-    if not positions or len(positions) != len(given):
-        raise TypeError(
-            "plan: `argnums` must be a position or a tuple of positions, such as 0 or (0, 2), "
-            f"got {argnums!r}. The arguments go in a second call: plan(fun)(*args)."
-        )
+    positions = positions_of("plan", argnums)
 
     def planned(*args: Any, **kwargs: Any) -> Plan:
         return _plan(Call(fun, positions, has_aux, args, kwargs), mode)

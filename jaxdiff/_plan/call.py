@@ -6,23 +6,15 @@ from itertools import compress
 from typing import Any
 
 import jax
-import numpy as np
 
 from jaxdiff import _compat
+from jaxdiff._jaxpr.arguments import NEEDS_VALUES, Arguments, differentiated, is_array, is_float
 from jaxdiff._jaxpr.depth import within_recursion_limit
 from jaxdiff._jaxpr.source import Location, calling_line
 from jaxdiff._jaxpr.walk import Scope, constants, scopes
-from jaxdiff._placement.arguments import Arguments
-from jaxdiff._plan.modes import Arrays, Function, is_inexact
+from jaxdiff._plan.modes import Arrays, Function
 from jaxdiff._plan.naming import defined_at, unwrapped
 from jaxdiff._rule.traced import replaced
-
-_NEEDS_VALUE = (
-    jax.errors.ConcretizationTypeError,
-    jax.errors.NonConcreteBooleanIndexError,
-    jax.errors.TracerArrayConversionError,
-    jax.errors.TracerIntegerConversionError,
-)
 
 
 class Call:
@@ -44,18 +36,17 @@ class Call:
         self._fun, self._has_aux = fun, has_aux
         self._arguments = Arguments(fun, ((), ()), args, kwargs)
         self._leaves, self._tree = jax.tree.flatten((args, kwargs))
-        moving = _differentiated(argnums, args)
-        moving += [False] * (len(self._leaves) - len(moving))
+        moving = differentiated("plan", argnums, args, kwargs)
         abstract = [isinstance(x, jax.ShapeDtypeStruct) for x in self._leaves]
-        # Under `jax.grad`, Python may read the value of an array that is not differentiated.
-        for arrays in list(map(_is_array, self._leaves)), abstract:
+        # Under `jax.grad`, Python may use an array that is not differentiated as a mask or a shape.
+        for arrays in list(map(is_array, self._leaves)), abstract:
             self._traced = [a or b for a, b in zip(moving, arrays, strict=True)]
             self.active = tuple(compress(moving, self._traced))
             try:
                 with within_recursion_limit("plan"):
                     self.scope = self.trace(lambda fun, primals: fun(*primals))
                 return
-            except _NEEDS_VALUE as error:
+            except NEEDS_VALUES as error:
                 failure = error
         raise TypeError(
             "plan: the function's Python code needs the value of an array, but a plan runs "
@@ -103,7 +94,7 @@ class Call:
     def _results(self, output: Any) -> list[Any]:
         if self._has_aux:
             if not isinstance(output, tuple | list) or len(output) != 2:
-                got = "an array" if _is_array(output) else f"a {type(output).__name__}"
+                got = "an array" if is_array(output) else f"a {type(output).__name__}"
                 size = f" of length {len(output)}" if isinstance(output, tuple | list) else ""
                 raise TypeError(
                     "plan: with has_aux=True the function must return a pair, (result, aux), but "
@@ -112,48 +103,14 @@ class Call:
             output = output[0]
         leaves = jax.tree.leaves(output)
         for leaf in leaves:
-            if not _is_array(leaf) and not isinstance(leaf, int | float | complex):
+            if not is_array(leaf) and not isinstance(leaf, int | float | complex):
                 raise TypeError(
                     f"plan: the function's result holds a {type(leaf).__name__}, which is not an "
                     "array. Return (result, aux) and set has_aux=True."
                 )
-        if not (results := list(filter(_is_float, leaves))):
+        if not (results := list(filter(is_float, leaves))):
             raise TypeError(
                 "plan: the function returns no float or complex array, so there is nothing to "
                 "differentiate. Return the loss as a float."
             )
         return results
-
-
-def _differentiated(argnums: Sequence[int], args: Sequence[Any]) -> list[bool]:
-    """For each leaf of the positional arguments, whether it is differentiated."""
-    for i in argnums:
-        if not -len(args) <= i < len(args):
-            raise TypeError(
-                f"plan: `argnums` names argument {i}, but the call has {len(args)} positional "
-                f"argument{'s' * (len(args) != 1)}. Pass the differentiated ones by position."
-            )
-    chosen = {i % len(args) for i in argnums}
-    if len(chosen) < len(argnums):
-        raise ValueError(f"plan: `argnums` {argnums} repeats an argument. Name each once.")
-    moving: list[bool] = []
-    for i, arg in enumerate(args):
-        floats = [i in chosen and _is_float(leaf) for leaf in jax.tree.leaves(arg)]
-        if i in chosen and not any(floats):
-            got = getattr(arg, "dtype", type(arg).__name__)
-            raise TypeError(
-                f"plan: argument {i} ({got}) holds no float or complex array to differentiate. "
-                "Convert it to floats, or choose another with `argnums`."
-            )
-        moving += floats
-    return moving
-
-
-def _is_array(x: Any) -> bool:
-    if isinstance(x, np.ndarray | np.generic):
-        return x.dtype.kind not in "OSUMm"
-    return isinstance(x, jax.Array | jax.ShapeDtypeStruct)
-
-
-def _is_float(x: Any) -> bool:
-    return isinstance(x, float | complex) or (_is_array(x) and is_inexact(x))

@@ -26,10 +26,6 @@ class Mode(enum.Enum):
     TRANSPOSE = "transpose"
 
 
-def is_inexact(aval: Any) -> bool:
-    return hasattr(aval, "dtype") and jax.dtypes.issubdtype(aval.dtype, jnp.inexact)
-
-
 def forward(fun: Function, primals: Arrays) -> Any:
     return jax.jvp(fun, primals, primals)
 

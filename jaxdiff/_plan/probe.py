@@ -16,10 +16,10 @@ from jaxdiff._jaxpr.rules import checks_vma_in
 from jaxdiff._jaxpr.walk import Scope, scopes
 from jaxdiff._plan import modes
 from jaxdiff._plan.bodies import RULES, unrolled_size
-from jaxdiff._plan.modes import Arrays, Function, Mask, Mode, is_inexact
+from jaxdiff._plan.modes import Arrays, Function, Mask, Mode
 from jaxdiff._plan.naming import definition
 from jaxdiff._plan.steps import run
-from jaxdiff._rule.traced import replaced
+from jaxdiff._rule.traced import is_inexact, replaced
 
 T = TypeVar("T")
 

@@ -87,7 +87,7 @@ class Plan:
     def to_dot(self) -> str:
         """Returns the graph of the requests in Graphviz's DOT language.
 
-        Example:
+        Examples:
             >>> print(jd.plan(jnp.sin)(1.0).to_dot())
             digraph plan {
             ...

@@ -164,7 +164,7 @@ def is_mutable(value: Any) -> bool:
 
 
 def is_inexact(x: Any) -> bool:
-    return jnp.issubdtype(x.dtype, jnp.inexact)
+    return hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.inexact)
 
 
 def _shifted(axis: int | None, inserted: int | None) -> int | None:

@@ -127,12 +127,50 @@ def test_python_may_read_the_other_arguments():
 def test_nothing_is_donated_or_changed():
     def loss(x, counter):
         counter[...] += 1
-        return jax.jit(log_loss, donate_argnums=0)(x) * counter[...]
+        return log_loss(jax.jit(lambda x: x + 0, donate_argnums=0)(x)) * counter[...]
 
     x, counter = jnp.array(X), jax.new_ref(0.0)
     assert jd.explain(loss)(x, counter).findings[0].operation == "log"
     np.testing.assert_array_equal(x, X)
     assert counter[...] == 0
+
+
+def test_nothing_is_donated_where_python_reads_a_mask():
+    def loss(w, data, mask):
+        return w * jnp.log(jax.jit(lambda x: x + 0, donate_argnums=0)(data)[mask]).sum()
+
+    data = jnp.array([-1.0, 2.0])
+    assert jd.explain(loss)(1.0, data, np.ones(2, bool)).findings[0].operation == "log"
+    assert not data.is_deleted()
+
+
+def test_sums_of_squares_of_any_type_and_layout_are_clean():
+    def loss(x):
+        misses = jnp.mean((jnp.argmax(x, -1) - 1) ** 2).astype(float)
+        return misses + jnp.einsum("btd,btd->tb", x, x).sum()
+
+    assert jd.explain(loss)(np.ones((2, 3, 4))).findings == ()
+
+
+def test_safe_is_not_advised_where_it_would_follow_a_patch():
+    def loss(x):
+        return jnp.nan_to_num(jnp.expm1(x) / x, nan=1.0)
+
+    (finding,) = jd.explain(loss)(0.0).findings
+    assert "patched at this one point" in finding.hint
+
+
+def test_a_cut_between_opposite_eigenvalues_is_a_warning():
+    report = jd.explain(lambda a: jd.linalg.truncated_eigh(a, 1)[0].sum())(np.diag([2.0, -2, 1]))
+    assert [finding.kind for finding in report.findings] == ["split_cluster"]
+
+
+def test_the_advice_to_use_safe_keeps_has_aux():
+    def loss(x):
+        return jnp.nansum(jnp.sqrt(x)), jnp.sqrt(x)
+
+    (finding,) = jd.explain(loss, has_aux=True)(np.array([-1.0, 1])).findings
+    assert "safe(fun, has_aux=True)" in finding.hint
 
 
 def test_effects_are_not_repeated(capsys):
@@ -180,9 +218,9 @@ def test_a_loss_that_jax_cannot_differentiate():
         (lambda: jd.explain(X), "expected a function"),
         (lambda: jd.explain(log_loss, X), "second call"),
         (lambda: jd.explain(log_loss, ()), "position"),
-        (lambda: jd.explain(log_loss, 1)(X), "out of range"),
+        (lambda: jd.explain(log_loss, 1)(X), "names argument 1"),
         (lambda: jd.explain(log_loss)(x=X), "by position"),
-        (lambda: jd.explain(log_loss)(np.arange(3)), "no real or complex floats"),
+        (lambda: jd.explain(log_loss)(np.arange(3)), "no float or complex array"),
         (lambda: jd.explain(jnp.log)(X), r"real scalar, got float64\[3\]"),
         (lambda: jd.explain(log_loss)(X + 0j), "real scalar, got complex128"),
         (lambda: jd.explain(lambda x: (x[0], x))(X), "pass has_aux=True"),

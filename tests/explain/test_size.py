@@ -30,7 +30,7 @@ def test_a_long_scan_is_entered_a_few_times(replays):
 
     xs = data(9_000) * data(9_990) * data(9_999)
     assert jd.explain(loss)(1.0, xs).findings[0].iteration == (9_000,)
-    assert len(replays) < 12
+    assert 0 < len(replays) < 12
 
 
 @pytest.mark.slow
@@ -42,7 +42,7 @@ def test_a_nan_that_keeps_moving(replays):
         return lax.scan(step, jnp.zeros(7), xs)[0].sum()
 
     assert jd.explain(loss)(1.0, data(77)).findings[0].iteration == (77,)
-    assert len(replays) < 100
+    assert 0 < len(replays) < 100
 
 
 @pytest.mark.slow

@@ -1,0 +1,78 @@
+"""Tries `safe` on the input, and recommends it where it gives the right gradient."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from itertools import compress
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxdiff._explain.discards import as_discarded
+from jaxdiff._explain.frames import is_finite
+from jaxdiff._explain.program import Program
+from jaxdiff._jaxpr.evaluate import evaluate
+from jaxdiff._jaxpr.report import Finding
+from jaxdiff._jaxpr.walk import scopes
+from jaxdiff._safe import safe
+
+# In equations. Trying `safe` takes longer than all the rest, and yields only a hint.
+_TRIED_UP_TO = 10_000
+_REPAIRS = "jaxdiff.safe repairs it for this input: differentiate jaxdiff.safe({}) instead."
+_PATCHED = (
+    "The function is patched at this one point, so jaxdiff.safe or a second `where` would give a "
+    "finite wrong gradient. Use a Taylor series near it, or a rule from jaxdiff.custom_vjp."
+)
+
+
+def with_remedy(program: Program, faults: list[Finding]) -> list[Finding]:
+    """The faults, with hints that say what `safe` does for each."""
+    if sum(len(scope.jaxpr.eqns) for scope in scopes(program.forward)) > _TRIED_UP_TO:
+        return faults
+    try:
+        repaired = program.differentiated(safe(program.loss))
+        run = program.runner(repaired)
+        # Compiled rounding alone can step off a singularity, so it must hold both ways.
+        runs = run(*program.operands), evaluate(repaired, program.operands)
+        value, *finite = (all(map(is_finite, pair)) for pair in zip(*runs, strict=True))
+        jumps = _jumps(program, run, runs[0][1:]) if value and any(finite) else finite
+    except Exception:  # Whatever stops `safe` makes it no remedy, and leaves the diagnosis true.
+        return faults
+    paths = list(compress(program.paths, program.moving))
+    sound, patched = set(compress(paths, finite)), set(compress(paths, jumps))
+
+    def advised(found: Finding) -> Finding:
+        if not value or not sound.issuperset(found.leaves):
+            return found
+        if not patched.isdisjoint(found.leaves):
+            return dataclasses.replace(found, hint=_PATCHED)
+        if found.kind not in ("discarded_branch", "norm_at_zero", "custom_rule"):
+            found = as_discarded(found, "")
+        by_safe = _REPAIRS.format("fun, has_aux=True" if program.has_aux else "fun")
+        by_hand = found.hint[0].lower() + found.hint[1:]
+        return dataclasses.replace(found, hint=f"{by_safe} Or {by_hand}")
+
+    return list(map(advised, faults))
+
+
+def _jumps(program: Program, run: Callable[..., Any], gradients: Sequence[Any]) -> list[bool]:
+    """For each gradient, whether it tends to one limit from both sides, but has another value."""
+    rng = np.random.default_rng(0)
+    steps = [
+        float(jnp.finfo(x.dtype).eps) ** 0.25 * rng.uniform(0.5, 1, x.shape) if moving else None
+        for x, moving in zip(program.operands, program.moving, strict=True)
+    ]
+
+    def nearby(factor: float) -> Sequence[Any]:
+        pairs = zip(program.operands, steps, strict=True)
+        moved = [x if h is None else x + jnp.asarray(factor * h, x.dtype) for x, h in pairs]
+        return run(*moved)[1:]
+
+    program.rewriter.pretending = True
+    try:
+        around = [np.stack(gs) for gs in zip(*map(nearby, (1, -1, 0.25, -0.25)), strict=True)]
+    finally:
+        program.rewriter.pretending = False
+    with np.errstate(invalid="ignore", over="ignore"):
+        gaps = [near - np.asarray(g) for near, g in zip(around, gradients, strict=True)]
+        return [bool((abs(gap - gap[2]) < 0.1 * abs(gap[2])).all(0).any()) for gap in gaps]
