@@ -131,14 +131,14 @@ def chain(links):
 
 
 def growth():
-    print_header("Equations", "Plain trace (s)", "With `safe`", "µs per equation")
+    print_header("Equations", "Plain trace (CPU s)", "With `safe`", "µs per equation")
     x = normal(8)
     for links in (100, 1_000, 10_000):
         seconds = []
         for fun in (chain(links), jd.safe(chain(links))):
-            start = time.perf_counter()
+            start = time.process_time()
             jax.jit(jax.value_and_grad(fun)).trace(x)
-            seconds.append(time.perf_counter() - start)
+            seconds.append(time.process_time() - start)
         plain, safe = seconds
         print_row(
             [f"{10 * links:,}", f"{plain:.2f}", f"{safe / plain:.2f}×", f"{1e5 * safe / links:.0f}"]

@@ -37,11 +37,8 @@ def indicates_mask(step: Step) -> bool:
     if step.name in ("div", "neg", "stop_gradient") or step.name in MOVES - {"select_n"}:
         return operands[0].indicates
     # `where(mask, 1.0, 0.0)` is a conversion too.
-    return (
-        step.name == "select_n"
-        and any(node.scalar == 0 for node in operands[1:])
-        and (not any(node.varies for node in operands))
-    )
+    cases = [node.scalar for node in operands[1:]]
+    return step.name == "select_n" and 0 in cases and None not in cases
 
 
 def is_host_mask(value: Any) -> bool:

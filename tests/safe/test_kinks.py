@@ -109,6 +109,12 @@ SINGULAR = {
     "a tie with the floor": (lambda x: jnp.maximum(jnp.sqrt(x), 0), 0.0),
     "norm of a root": (lambda x: norm(jnp.sqrt(x)[None]), 0.0),
     "root of a norm": (lambda x: jnp.sqrt(norm(x[None])), 0.0),
+    "our norm of a root": (lambda x: jd.norm(jnp.sqrt(x)[None]), 0.0),
+    "root of our norm": (lambda x: jnp.sqrt(jd.norm(x[None])), 0.0),
+    "distance to a root": (
+        lambda x: jd.cdist(jnp.sqrt(x)[None, None], jnp.zeros((1, 1)))[0, 0],
+        0.0,
+    ),
     "a weight of zero": (lambda x: jnp.sqrt(x * jnp.square(x + 1)), 0.0),
     "squares that underflow": (lambda x: norm(jnp.stack([x, 0 * x])), 1e-200),
     "a live NaN": (lambda x: jnp.where(x > 0, jnp.sin(x * np.nan), 0), 1.0),

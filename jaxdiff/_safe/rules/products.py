@@ -88,8 +88,8 @@ class TriangularSolve(Rule):
         n = step.operands[0].shape[-1]
         if not frame.wants(step.operands[0]) or not isinstance(n, int) or n > _LARGEST_TRIANGLE:
             return flow
-        read = np.tri(n, k=-step.params["unit_diagonal"], dtype=bool)
-        read = Mask.of(read, (rows, columns) if step.params["lower"] else (columns, rows))
+        triangle = np.tri(n, k=-step.params["unit_diagonal"], dtype=bool)
+        read = Mask.of(triangle, (rows, columns) if step.params["lower"] else (columns, rows))
         # JAX's own rule gives the other triangle a clean zero.
         return flow._replace(live=[a & read, b], sealed=[*flow.sealed, *[0] * (a == ALL)])
 
