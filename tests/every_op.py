@@ -26,7 +26,7 @@ OPS = {
         for name in ("sum", "mean", "var", "std", "max", "min", "logsumexp", "softmax")
     },
     "masked.log_softmax": lambda x, m, i: jnp.where(m, jd.masked.log_softmax(x, m), 0),
-    "masked.take": lambda x, m, i: jd.masked.take(x, i, 1, mask=m[:, 1]),
+    "masked.take": lambda x, m, i: jd.masked.take(x, i, 1, mask=m[:, 1:2].any(1)),
     "masked.take_along_axis": lambda x, m, i: jd.masked.take_along_axis(x, i[:, None]),
     "masked.nonzero": lambda x, m, i: jd.masked.take(x[0], jd.masked.nonzero(m[0], size=2).indices),
     "masked.compress": lambda x, m, i: jd.masked.compress(x, m[0], 1).values,

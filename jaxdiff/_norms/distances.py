@@ -30,7 +30,7 @@ def cdist(x: ArrayLike, y: ArrayLike) -> jax.Array:
     Returns:
         The distances, of shape `(..., n, m)`.
 
-    Example:
+    Examples:
         >>> points = jnp.array([[0.0, 0.0], [0.0, 5.0]])
         >>> print(jax.grad(lambda p: jd.cdist(p, p).sum())(points))
         [[ 0. -2.]
@@ -91,7 +91,7 @@ def cosine_similarity(x: ArrayLike, y: ArrayLike, *, axis: int = -1) -> jax.Arra
         y: Vectors of the same length. The other axes broadcast.
         axis: The axis of the vectors, in the broadcast shape.
 
-    Example:
+    Examples:
         >>> x = jnp.array([[-(2.0**100), 0.0], [0.0, 0.0]])
         >>> print(jd.cosine_similarity(x, jnp.array([1.0, 0.0])))
         [-1.  0.]
@@ -114,7 +114,7 @@ def angle_between(x: ArrayLike, y: ArrayLike, *, axis: int = -1) -> jax.Array:
     angle is π/2, to match `cosine_similarity`, and every derivative is 0. The arguments are those
     of `cosine_similarity`.
 
-    Example:
+    Examples:
         >>> print(f"{jd.angle_between(jnp.array([1.0, 0.0]), jnp.array([1.0, 1e-20])):.1e}")
         1.0e-20
     """

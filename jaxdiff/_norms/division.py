@@ -25,7 +25,7 @@ def divide(x: ArrayLike, y: ArrayLike, *, fill: ArrayLike = 0) -> jax.Array:
         fill: The result where `y == 0`. It broadcasts against the quotient, whose dtype must
             hold it: -1e9 in float16 is an error.
 
-    Example:
+    Examples:
         >>> print(jax.grad(lambda y: jd.divide(8.0, y).sum())(jnp.array([2.0, 0.0])))
         [-2.  0.]
     """

@@ -39,7 +39,7 @@ def norm(
     Returns:
         The norm, in the real dtype of `x`.
 
-    Example:
+    Examples:
         >>> print(jd.norm(jnp.array([3.0, 4.0]) * 2.0**100) / 2.0**100)
         5.0
         >>> print(jax.grad(jd.norm)(jnp.zeros(2)))
@@ -55,7 +55,7 @@ def squared_norm(
 
     The arguments are those of `norm`.
 
-    Example:
+    Examples:
         >>> print(jax.hessian(jd.squared_norm)(jnp.zeros(1)))
         [[2.]]
     """
@@ -68,7 +68,7 @@ def max_abs(x: Any, *, axis: Axis = None, keepdims: bool = False, where: Any = N
     It is 0, with gradient 0, at the zero vector and where nothing counts. The arguments are those
     of `norm`.
 
-    Example:
+    Examples:
         >>> print(jax.grad(jd.max_abs)(jnp.array([2.0, 1.0, -2.0])))
         [ 0.5  0.  -0.5]
     """
@@ -84,7 +84,7 @@ def normalize(x: Any, ord: float = 2, *, axis: Axis = None, where: Any = None) -
     Returns:
         An array or pytree with the shapes and float dtypes of `x`.
 
-    Example:
+    Examples:
         >>> print(jd.normalize(jnp.array([[1.0, -4.0], [0.0, 0.0]]), jnp.inf, axis=1))
         [[ 0.25 -1.  ]
          [ 0.    0.  ]]
@@ -109,7 +109,7 @@ def clip_norm(x: Any, max_norm: ArrayLike, ord: float = 2, *, axis: Axis = None)
     Returns:
         An array or pytree with the shapes and float dtypes of `x`.
 
-    Example:
+    Examples:
         >>> print(jd.clip_norm(jnp.array([[0.0, 8.0], [0.5, 1.0]]), 2.0, axis=1))
         [[0.  2. ]
          [0.5 1. ]]

@@ -38,7 +38,7 @@ def apply(fun: Callable[..., Any], mask: ArrayLike, *args: Any, fill: Any = 0) -
             anything else.
         fill: The result where `mask` is False, or a pytree with one for each result.
 
-    Example:
+    Examples:
         >>> x = jnp.array([4.0, 0.0, -1.0])
         >>> print(jax.grad(lambda x: jd.masked.apply(jnp.log, x > 0, x).sum())(x))
         [0.25 0.   0.  ]

@@ -47,7 +47,7 @@ def nonzero(mask: ArrayLike, *, size: int | None = None) -> Nonzero:
         `mask`, of shape `(size,)`, tells hits from padding. `total` is the true number of hits,
         even above `size`.
 
-    Example:
+    Examples:
         >>> print(*jd.masked.nonzero(jnp.array([10, 20, -1]) == -1))
         [2 3 3] [ True False False] 1
     """
@@ -78,7 +78,7 @@ def compress(
         A named tuple. `values` holds the kept slices in order, then padding. `mask`, of shape
         `(size,)`, tells them apart. `total` is the true number of hits, even above `size`.
 
-    Example:
+    Examples:
         >>> x = jnp.array([jnp.nan, 5.0, 7.0])
         >>> print(*jd.masked.compress(x, jnp.isfinite(x)))
         [5. 7. 0.] [ True  True False] 2

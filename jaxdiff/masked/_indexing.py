@@ -40,7 +40,7 @@ def take(
     Raises:
         IndexError: An index that counts is out of range, and is known at trace time.
 
-    Example:
+    Examples:
         >>> ids = jnp.array([2, -1, 0])
         >>> print(jd.masked.take(jnp.array([10.0, 20.0, 30.0]), ids, mask=ids >= 0))
         [30.  0. 10.]
@@ -78,7 +78,7 @@ def take_along_axis(
     Raises:
         IndexError: An index that counts is out of range, and is known at trace time.
 
-    Example:
+    Examples:
         >>> scores, labels = jnp.array([[1.0, 2.0], [3.0, 4.0]]), jnp.array([[1], [-100]])
         >>> print(jd.masked.take_along_axis(scores, labels, mask=labels >= 0)[:, 0])
         [2. 0.]
@@ -161,5 +161,7 @@ def _gather(
         x = x.astype(working_dtype(dtype))
     x = tied(x, x)  # The gradient is scattered into zeros, which nothing else would split.
     indices = widen(indices)
+    if not jax.export.is_symbolic_dim(length) and length > jnp.iinfo(indices.dtype).max:
+        indices = indices.astype(int)  # To hold the length, which stands for an index out of range.
     indices = keep(mask, keep((indices >= 0) & (indices < length), indices, x.shape[axis]))
     return gather(x, indices, axis, mode="fill").astype(dtype)

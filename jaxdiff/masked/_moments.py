@@ -45,7 +45,7 @@ def mean(
         keepdims: Whether the reduced axes stay, with length 1.
         empty: The result where nothing counts. The gradient there is 0.
 
-    Example:
+    Examples:
         >>> x = jnp.array([[1.0, 3.0], [jnp.nan, jnp.nan]])
         >>> print(jd.masked.mean(x, jnp.isfinite(x), axis=1))
         [2. 0.]
@@ -77,7 +77,7 @@ def var(
         empty: The result where no more than `ddof` entries count. The gradient there is 0.
         ddof: The sum of squares is divided by the count less this static number.
 
-    Example:
+    Examples:
         >>> x = jnp.array([1.0, 3.0, jnp.inf])
         >>> print(jd.masked.var(x, jnp.isfinite(x), ddof=1))
         2.0
@@ -106,7 +106,7 @@ def std(
         empty: The result where no more than `ddof` entries count. The gradient there is 0.
         ddof: The sum of squares is divided by the count less this static number.
 
-    Example:
+    Examples:
         >>> x = jnp.array([0.1, 0.1, 0.1, 7.0])
         >>> print(*jax.value_and_grad(jd.masked.std)(x, x < 1))
         0.0 [0. 0. 0. 0.]

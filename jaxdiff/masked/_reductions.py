@@ -32,7 +32,7 @@ def sum(
         keepdims: Whether the reduced axes stay, with length 1.
         empty: The result where nothing counts. The gradient there is 0.
 
-    Example:
+    Examples:
         >>> x = jnp.array([1.0, jnp.nan, 3.0])
         >>> print(jd.masked.sum(x, jnp.isfinite(x)))
         4.0
@@ -64,7 +64,7 @@ def max(
         keepdims: Whether the reduced axes stay, with length 1.
         empty: The result where nothing counts. The gradient there is 0.
 
-    Example:
+    Examples:
         >>> x, mask = jnp.array([2.0, 9.0, 2.0]), jnp.array([True, False, True])
         >>> print(*jax.value_and_grad(jd.masked.max)(x, mask))
         2.0 [0.5 0.  0.5]
@@ -91,7 +91,7 @@ def min(
         keepdims: Whether the reduced axes stay, with length 1.
         empty: The result where nothing counts. The gradient there is 0.
 
-    Example:
+    Examples:
         >>> x = jnp.array([[4, 0, 7], [0, 0, 0]])
         >>> print(jd.masked.min(x, x > 0, axis=1, empty=-1))
         [ 4 -1]

@@ -37,7 +37,7 @@ def segment_mean(
         mask: True where a row counts, or, with `x`'s rank, an entry. By default all count.
         empty: The result for a segment in which nothing counts. The gradient there is 0.
 
-    Example:
+    Examples:
         >>> print(jd.masked.segment_mean(jnp.array([1.0, 5.0, 3.0]), jnp.array([0, 2, 0]), 3))
         [2. 0. 5.]
     """
@@ -61,7 +61,7 @@ def segment_softmax(
         num_segments: How many segments there are. Static.
         mask: True where a row counts, or, with `x`'s rank, an entry. By default all count.
 
-    Example:
+    Examples:
         >>> x, ids = jnp.array([1.0, 5.0, 1.0, jnp.nan]), jnp.array([0, 1, 0, -1])
         >>> print(jd.masked.segment_softmax(x, ids, 2))
         [0.5 1.  0.5 0. ]

@@ -37,7 +37,7 @@ def logsumexp(
         keepdims: Whether the reduced axes stay, with length 1.
         empty: The result where nothing counts. The gradient there is 0.
 
-    Example:
+    Examples:
         >>> x = jnp.array([[1000.0, jnp.nan], [jnp.nan, jnp.nan]])
         >>> print(jd.masked.logsumexp(x, jnp.isfinite(x), axis=1))
         [1000.  -inf]
@@ -62,7 +62,7 @@ def softmax(x: ArrayLike, mask: ArrayLike, axis: Axis = -1) -> jax.Array:
         mask: True where an entry counts: a scalar, of `x`'s rank, or 1-D along an integer `axis`.
         axis: The axis or axes along which the result sums to 1.
 
-    Example:
+    Examples:
         >>> x = jnp.array([3.0, jnp.nan, 3.0])
         >>> print(jd.masked.softmax(x, jnp.isfinite(x)))
         [0.5 0.  0.5]
@@ -82,7 +82,7 @@ def log_softmax(x: ArrayLike, mask: ArrayLike, axis: Axis = -1) -> jax.Array:
         mask: True where an entry counts: a scalar, of `x`'s rank, or 1-D along an integer `axis`.
         axis: The axis or axes to normalise over.
 
-    Example:
+    Examples:
         >>> x = jnp.array([0.0, jnp.nan, -200.0])
         >>> print(jd.masked.log_softmax(x, jnp.isfinite(x)))
         [   0.  -inf -200.]

@@ -73,7 +73,7 @@ def bfgs(
     Returns:
         An optax transformation, whose state is a `BFGSState`.
 
-    Example:
+    Examples:
         >>> import optax
         >>> loss = lambda x: (x[0] - 1) ** 2 + 100 * (x[1] - x[0] ** 2) ** 2
         >>> optimizer = jd.optimize.bfgs()

@@ -55,7 +55,7 @@ def minimize(
     Returns:
         A `MinimizeResult` for the best finite point. Check its `success`, and read its `message`.
 
-    Example:
+    Examples:
         >>> result = jd.optimize.minimize(lambda x, a: a * x - jnp.log(x), 30.0, args=(4.0,))
         >>> print(f"{result.params:.3f}", result.message)
         0.250 Converged: the gradient is within the tolerance.

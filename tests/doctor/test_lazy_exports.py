@@ -26,6 +26,15 @@ def test_the_command_imports_neither_jax_nor_numpy():
     """)
 
 
+def test_loading_every_part_starts_no_backend():
+    run("""
+        import jax
+        from jaxdiff import *
+        jax.config.update("jax_num_cpu_devices", 3)  # Raises if a backend is running.
+        assert jax.device_count("cpu") == 3
+    """)
+
+
 def test_type_checkers_see_the_same_exports():
     tree = ast.parse(Path(jd.__file__).read_text("utf-8"))
     imports = [node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]

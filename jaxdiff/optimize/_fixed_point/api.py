@@ -63,7 +63,7 @@ def fixed_point(
         TypeError: If `fun` changes the structure or a dtype, or an option has the wrong type.
         ValueError: If `fun` changes a shape, or an option is out of range.
 
-    Example:
+    Examples:
         >>> def root(a):
         ...     return jd.optimize.fixed_point(lambda x: (x + a / x) / 2, 1.0).value
         >>> print(root(4.0), jax.grad(root)(4.0), jax.hessian(root)(4.0))
