@@ -1,5 +1,6 @@
 """What `jd.safe` costs: at run time, to trace and compile, and on very long programs."""
 
+import functools
 import itertools
 import time
 
@@ -52,14 +53,19 @@ def mlp_arguments(batch=256, sizes=(512, 512, 512, 512, 10)):
     return layers, normal(batch, sizes[0]), jnp.asarray(rng.integers(0, 10, batch))
 
 
-def transformer(p, x, mask, heads=4):
+def block(p, x, mask, heads=4):
     batch, length, width = x.shape
     q, k, v = jnp.split(jax.nn.standardize(x) @ p["qkv"], 3, -1)
     q, k, v = (a.reshape(batch, length, heads, -1) for a in (q, k, v))
     scores = jnp.einsum("bthd,bshd->bhts", q, k) / np.sqrt(width // heads)
     weights = jax.nn.softmax(jnp.where(mask[:, None, None], scores, -jnp.inf))
     x = x + jnp.einsum("bhts,bshd->bthd", weights, v).reshape(x.shape) @ p["out"]
-    x = x + jax.nn.gelu(jax.nn.standardize(x) @ p["up"]) @ p["down"]
+    return x + jax.nn.gelu(jax.nn.standardize(x) @ p["up"]) @ p["down"]
+
+
+def transformer(p, x, mask, depth=1):
+    for _ in range(depth):
+        x = block(p, x, mask)
     return jnp.where(mask, jnp.mean(x * x, -1), 0).sum() / mask.sum()
 
 
@@ -86,6 +92,11 @@ CASES = {
     "MLP, gelu, cross-entropy": (mlp(jax.nn.gelu, True), None, mlp_arguments),
     "MLP, relu, cross-entropy": (mlp(jax.nn.relu, True), None, mlp_arguments),
     "Masked transformer block": (transformer, None, transformer_arguments),
+    "Twelve small blocks, unrolled": (
+        functools.partial(transformer, depth=12),
+        None,
+        functools.partial(transformer_arguments, 2, 48, 16),
+    ),
 }
 
 
@@ -110,7 +121,7 @@ def costs():
             np.testing.assert_allclose(
                 a, b, rtol=1e-3, atol=1e-4 * np.abs(b).max(), equal_nan=False
             )
-        times = interleaved(calls, seconds=5)
+        times = interleaved(calls, seconds=4)
         building = np.median([build["safe"][1] / build["baseline"][1] for build in builds])
         run = ratio(times["safe"], times["baseline"])
         print_row(

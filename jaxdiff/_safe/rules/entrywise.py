@@ -21,6 +21,10 @@ if TYPE_CHECKING:
     from jaxdiff._safe.frame import Frame
 
 
+# Their slope is finite wherever their value is, at infinite arguments too.
+_GENTLE = {"exp", "tanh", "logistic", "sin", "cos", "abs"}
+
+
 class Entrywise(Rule):
     """Operands have the result's shape, or are scalars, or have length 1 along some axes."""
 
@@ -58,6 +62,9 @@ class Entrywise(Rule):
     def active(self, frame: "Frame", step: Step, operands: Sequence[Mask]) -> Sequence[Mask]:
         return [union(map(Mask.__and__, operands, self.used(frame, step)))]
 
+    def is_steep(self, step: Step) -> bool:
+        return self.steep and step.name not in _GENTLE
+
     def chains(self, step: Step) -> bool:
         return True
 
@@ -73,6 +80,8 @@ class Product(Entrywise):
         return Reach.PARTIAL if step.results[0].indicates else max(operands)
 
     def is_steep(self, step: Step) -> bool:
+        if step.name == "div" and step.operands[0].step and step.operands[0].step.name == "exp":
+            return False  # A softmax. A divisor of zero there leaves NaN in the value too.
         factors = step.operands if step.name == "mul" else step.operands[1:]
         return not any(x.scalar and cmath.isfinite(x.scalar) for x in factors)
 
