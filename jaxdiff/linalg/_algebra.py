@@ -86,7 +86,7 @@ def linear_solve(
         return jnp.concatenate(jax.tree.leaves(parts))
 
     def parts(x: jax.Array) -> T:
-        return tree.unflatten(lax.split(x, heights) if len(heights) > 1 else [x])
+        return jax.tree.unflatten(tree, lax.split(x, heights) if len(heights) > 1 else [x])
 
     solution = lax.custom_linear_solve(
         lambda x: packed(operator(parts(x))),

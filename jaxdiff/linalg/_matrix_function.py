@@ -29,7 +29,10 @@ def matrix_function(a: ArrayLike, fun: Callable[[jax.Array], ArrayLike]) -> jax.
 
     If `fun(0)` is finite, an eigenvalue that is only rounding noise counts as 0, so a singular
     matrix has a square root. If the slope of `fun` there is infinite or NaN, the derivative within
-    the null space counts as 0: exact for every change of `a` that keeps its rank.
+    the null space counts as 0: exact for every change of `a` that keeps its rank. This does not
+    reach what `fun` closes over: there `sqrt(p * w)` has a NaN gradient in `p`.
+
+    Second derivatives underflow where that of `fun` does, as for `log` above 1e18 in float32.
 
     Args:
         a: An array `(..., n, n)`. Only its Hermitian part counts.
