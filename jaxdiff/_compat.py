@@ -1,6 +1,7 @@
 """Every line that depends on the JAX version, or on a part of JAX that has no public route."""
 
-from collections.abc import Callable, Hashable, Sequence
+import contextlib
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
@@ -81,6 +82,31 @@ def unpin_traceback() -> Callable[[], None] | None:
         return None
     state.context = _source_info.SourceInfo(None, pinned.name_stack)
     return lambda: setattr(state, "context", pinned)
+
+
+@contextlib.contextmanager
+def own_tracebacks() -> Iterator[None]:
+    """`unpin_traceback`, for a block."""
+    restore = unpin_traceback()
+    try:
+        yield
+    finally:
+        if restore is not None:
+            restore()
+
+
+def is_backward(eqn: core.JaxprEqn) -> bool:
+    """Whether an equation belongs to a backward pass that was taken in its own scope."""
+    return any(
+        type(part).__name__ == "Transform" and part.name == "transpose"
+        for part in eqn.source_info.name_stack.stack
+    )
+
+
+def without_prints(effects: Any) -> Any:
+    """A set of effects, less those of `jax.debug`."""
+    prints = ("DebugEffect", "OrderedDebugEffect")
+    return type(effects)(e for e in effects if type(e).__name__ not in prints)
 
 
 def forget_forward_rule(eqn: core.JaxprEqn) -> None:

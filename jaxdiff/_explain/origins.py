@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import numpy as np
 from jax.extend import core
 
+from jaxdiff._compat import is_backward
 from jaxdiff._explain.frames import CALLS, LOOPS, Entry, Frame, aval
 from jaxdiff._explain.program import Program
-from jaxdiff._explain.rewrite import is_backward
 from jaxdiff._jaxpr.walk import Scope, scopes, subjaxprs
 
 SPECTRAL = ("eig", "eigh", "svd")

@@ -13,7 +13,7 @@ from jaxdiff._explain.frames import is_finite
 from jaxdiff._explain.program import Program
 from jaxdiff._jaxpr.evaluate import evaluate
 from jaxdiff._jaxpr.report import Finding
-from jaxdiff._jaxpr.walk import scopes
+from jaxdiff._jaxpr.walk import equation_count
 from jaxdiff._safe import safe
 
 # In equations. Trying `safe` takes longer than all the rest, and yields only a hint.
@@ -27,7 +27,7 @@ _PATCHED = (
 
 def with_remedy(program: Program, faults: list[Finding]) -> list[Finding]:
     """The faults, with hints that say what `safe` does for each."""
-    if sum(len(scope.jaxpr.eqns) for scope in scopes(program.forward)) > _TRIED_UP_TO:
+    if equation_count(program.forward) > _TRIED_UP_TO:
         return faults
     try:
         repaired = program.differentiated(safe(program.loss))

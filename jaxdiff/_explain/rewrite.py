@@ -15,7 +15,6 @@ from jaxdiff._jaxpr.walk import Scope
 from jaxdiff._rule.traced import Rule
 
 _PRINTS = ("debug_print", "debug_callback")
-_PRINT_EFFECTS = ("DebugEffect", "OrderedDebugEffect")
 _MARK = re.compile(r"explain#(\d+)")
 
 
@@ -39,7 +38,10 @@ class Rewriter:
             inner = Scope.of(jaxpr).jaxpr
             eqns = [self._equation(e, mark) for e in inner.eqns if e.primitive.name not in _PRINTS]
             # The original is kept so that its id stays taken.
-            self._done[key] = jaxpr, _compat.with_equations(jaxpr, eqns, _quiet(inner.effects))
+            self._done[key] = (
+                jaxpr,
+                _compat.with_equations(jaxpr, eqns, _compat.without_prints(inner.effects)),
+            )
         return self._done[key][1]
 
     def originals(self, eqn: core.JaxprEqn) -> list[core.JaxprEqn]:
@@ -68,7 +70,9 @@ class Rewriter:
             source = source.replace(
                 name_stack=source.name_stack.extend(f"explain#{len(self.marked)}")
             )
-        eqn = eqn.replace(params=params, effects=_quiet(eqn.effects), source_info=source)
+        eqn = eqn.replace(
+            params=params, effects=_compat.without_prints(eqn.effects), source_info=source
+        )
         if mark:
             self.marked.append(eqn)
         return eqn
@@ -94,27 +98,11 @@ class Rewriter:
         return rewritten
 
 
-def is_backward(eqn: core.JaxprEqn) -> bool:
-    """Whether an equation belongs to a backward pass that was taken in its own scope."""
-    return any(
-        type(part).__name__ == "Transform" and part.name == "transpose"
-        for part in eqn.source_info.name_stack.stack
-    )
-
-
-def _quiet(effects: Any) -> Any:
-    return type(effects)(e for e in effects if type(e).__name__ not in _PRINT_EFFECTS)
-
-
 @linear_util.transformation2
 def _with_own_lines(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """JAX would give every equation of a derivative rule the line of the call."""
-    restore = _compat.unpin_traceback()
-    try:
+    with _compat.own_tracebacks():
         return fun(*args, **kwargs)
-    finally:
-        if restore is not None:
-            restore()
 
 
 class _Once:

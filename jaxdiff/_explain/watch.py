@@ -19,7 +19,7 @@ from jaxdiff._explain.probes import Probe
 from jaxdiff._explain.program import LONG, Program
 from jaxdiff._jaxpr.evaluate import bind, evaluate
 from jaxdiff._jaxpr.source import locate
-from jaxdiff._jaxpr.walk import Scope, scopes
+from jaxdiff._jaxpr.walk import Scope, equation_count, scopes
 from jaxdiff._rule.traced import is_inexact
 
 
@@ -70,7 +70,7 @@ class Watch:
     def of(cls, program: Program) -> "Watch | None":
         """A watch that is ready to run, or `None` if it is clear that nothing is suspect."""
         lines = None
-        if sum(len(scope.jaxpr.eqns) for scope in scopes(program.forward)) > LONG // 4:
+        if equation_count(program.forward) > LONG // 4:
             # Thousands of probes would take far longer to compile than to run once.
             screen = cls(program)
             _, _, records = screen._trace(program.operands, None)

@@ -72,6 +72,11 @@ def scopes(root: Scope) -> Iterator[Scope]:
         pending.extend(reversed(inner))
 
 
+def equation_count(root: Scope) -> int:
+    """How many distinct equations `root` and the scopes in it have."""
+    return sum(len(scope.jaxpr.eqns) for scope in scopes(root))
+
+
 def constants(scope: Scope) -> Iterator[Constant]:
     """Yields each constant and literal that a scope reads or returns, once, in program order."""
     values = dict(scope.consts)

@@ -13,7 +13,7 @@ from jax.interpreters import partial_eval
 from jaxdiff import _compat
 from jaxdiff._jaxpr.evaluate import bind, evaluate
 from jaxdiff._jaxpr.rules import checks_vma_in
-from jaxdiff._jaxpr.walk import Scope, scopes
+from jaxdiff._jaxpr.walk import Scope, equation_count, scopes
 from jaxdiff._plan import modes
 from jaxdiff._plan.bodies import RULES, unrolled_size
 from jaxdiff._plan.modes import Arrays, Function, Mask, Mode
@@ -72,7 +72,7 @@ class Probe:
                 return 0
             if (code := self.tangent_code(self.inexact)) is None:
                 return 0
-            distinct = sum(len(scope.jaxpr.eqns) for scope in scopes(Scope.of(code)))
+            distinct = equation_count(Scope.of(code))
             return size(code) if size(code) > _MOST_REUSE * distinct else 0
 
         return self._cached("vast", ask) if self.eqn.primitive.name == "custom_jvp_call" else 0
@@ -234,12 +234,8 @@ def _bind_with_lines(eqn: core.JaxprEqn, operands: Sequence[Any]) -> Sequence[An
     rule = eqn.params["bwd"]
 
     def backward(*args: Any) -> Any:
-        restore = _compat.unpin_traceback()
-        try:
+        with _compat.own_tracebacks():
             return rule.call_wrapped(*args)
-        finally:
-            if restore is not None:
-                restore()
 
     unpinned = linear_util.wrap_init(backward, debug_info=rule.debug_info)
     return bind(eqn.replace(params={**eqn.params, "bwd": unpinned}), operands)
