@@ -24,6 +24,6 @@ if __name__ == "__main__":
     print(machine())
     print_header("After `import jax`", "ms")
     print_row(["`import jaxdiff`", f"{milliseconds('import jaxdiff'):.0f}"])
-    for name in ("safe", "explain", "linalg", "optimize"):
+    for name in ("safe", "optimize"):
         added = milliseconds(f"jd.{name}", "import jaxdiff as jd")
         print_row([f"Then `jd.{name}`", f"{added:.0f}"])

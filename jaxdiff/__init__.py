@@ -8,7 +8,7 @@ import sys as _sys
 import threading as _threading
 import typing as _typing
 
-__version__ = "0.1.0.dev0"
+__version__ = "0.1.0"
 
 # Each export and the module that has it. A public submodule is its own home.
 _HOMES = {
@@ -83,7 +83,6 @@ else:
     def __dir__() -> list[str]:
         return sorted({*globals(), *_HOMES})
 
-    # Loading the placement checks adds a key to JAX's caches, after which every warm `jit` traces
-    # once more. Where JAX has proved importable, do that before any is warm or any thread runs.
+    # Where JAX has proved importable, add our key to its caches before any of them is warm.
     if _sys.modules.get("jax") is not None:
-        _importlib.import_module(f"{__name__}._placement")
+        _importlib.import_module(f"{__name__}._trace_key")

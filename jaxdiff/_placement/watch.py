@@ -14,12 +14,9 @@ import numpy as np
 from jaxdiff import _compat
 from jaxdiff._jaxpr.source import Author, Location, author_of, calling_line, own_frame
 from jaxdiff._placement.hosts import is_host_array
+from jaxdiff._trace_key import TOKEN
 
 T = TypeVar("T")
-
-# JAX keys its trace caches on this, so a warm inner `jit` runs its Python again when watched.
-# It is made on import because making one is not thread-safe.
-_TOKEN = jax.make_user_context(None)
 
 
 class Handover(NamedTuple):
@@ -37,7 +34,7 @@ class Handover(NamedTuple):
 
 def is_watching() -> bool:
     """Whether this thread is inside `Watch.run`."""
-    return _TOKEN.value is not None
+    return TOKEN.value is not None
 
 
 class Watch:
@@ -74,7 +71,7 @@ class Watch:
             if sys.getprofile() is not both:
                 sys.setprofile(both)
 
-        with _TOKEN(token):
+        with TOKEN(token):
             sys.setprofile(both if callable(profiler) else self._observe)
             try:
                 return trace()
