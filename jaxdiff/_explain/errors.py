@@ -39,6 +39,7 @@ def errors(program: Program) -> tuple[list[Finding], list[Any]]:
     results = program.runner(program.gradient)(*program.operands)
     if all(map(is_finite, results)):
         return [], results
+    program.fails_only_compiled = True
     found = _faults(program, Frame(program.gradient, program.operands, fused=True))
     bad = [not is_finite(x) for x in results[1:]]
     leaves = tuple(compress(compress(program.paths, program.moving), bad))

@@ -46,6 +46,7 @@ class Program:
             _check_leaf(leaf, arguments, i)
         moving = differentiated("explain", argnums, args, kwargs)
         self.has_aux = has_aux
+        self.fails_only_compiled = False
         # A derivative rule may write to a ref, which the loss's own program does not show.
         leaves = [_copied(x) if isinstance(x, jax.Ref) else x for x in leaves]
 

@@ -31,11 +31,15 @@ def with_remedy(program: Program, faults: list[Finding]) -> list[Finding]:
         return faults
     try:
         repaired = program.differentiated(safe(program.loss))
-        run = program.runner(repaired)
-        # Compiled rounding alone can step off a singularity, so it must hold both ways.
-        runs = run(*program.operands), evaluate(repaired, program.operands)
-        value, *finite = (all(map(is_finite, pair)) for pair in zip(*runs, strict=True))
-        jumps = _jumps(program, run, runs[0][1:]) if value and any(finite) else finite
+
+        def eagerly(*operands: Any) -> list[Any]:
+            return evaluate(repaired, operands)
+
+        # Rounding alone can step off a singularity, so it runs in the way that failed.
+        run = program.runner(repaired) if program.fails_only_compiled else eagerly
+        results = run(*program.operands)
+        value, *finite = map(is_finite, results)
+        jumps = _jumps(program, run, results[1:]) if value and any(finite) else finite
     except Exception:  # Whatever stops `safe` makes it no remedy, and leaves the diagnosis true.
         return faults
     paths = list(compress(program.paths, program.moving))
@@ -68,11 +72,20 @@ def _jumps(program: Program, run: Callable[..., Any], gradients: Sequence[Any]) 
         moved = [x if h is None else x + jnp.asarray(factor * h, x.dtype) for x, h in pairs]
         return run(*moved)[1:]
 
+    def gaps(factor: float) -> list[np.ndarray]:
+        return [
+            np.asarray(a) - np.asarray(b) for a, b in zip(nearby(factor), gradients, strict=True)
+        ]
+
     program.rewriter.pretending = True
     try:
-        around = [np.stack(gs) for gs in zip(*map(nearby, (1, -1, 0.25, -0.25)), strict=True)]
+        with np.errstate(invalid="ignore", over="ignore"):
+            first = gaps(0.25)
+            jumps = [gap != 0 for gap in first]
+            for factor in (-0.25, 1, -1):
+                if any(jump.any() for jump in jumps):
+                    triples = zip(jumps, first, gaps(factor), strict=True)
+                    jumps = [jump & (abs(b - a) < 0.1 * abs(a)) for jump, a, b in triples]
     finally:
         program.rewriter.pretending = False
-    with np.errstate(invalid="ignore", over="ignore"):
-        gaps = [near - np.asarray(g) for near, g in zip(around, gradients, strict=True)]
-        return [bool((abs(gap - gap[2]) < 0.1 * abs(gap[2])).all(0).any()) for gap in gaps]
+    return [bool(jump.any()) for jump in jumps]
