@@ -41,12 +41,14 @@ def default_settings():
 
 
 @pytest.mark.parametrize("test", DOCTESTS, ids=lambda test: test.name)
+@pytest.mark.slow
 def test_docstring(test, default_settings):
     test.globs = {"__name__": "example", "jax": jax, "jnp": jnp, "np": np, "jd": jd}
     assert doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(test).failed == 0
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.slow
 def test_page(page, default_settings):
     """The examples hold their own assertions."""
     namespace = {"__name__": "example"}

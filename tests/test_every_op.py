@@ -39,6 +39,7 @@ def test_derivatives_match_finite_differences(name):
 
 
 @pytest.mark.parametrize("name", OPS)
+@pytest.mark.slow
 def test_results_stay_on_the_device_and_match_double_precision(name, device):
     run = with_derivatives(OPS[name])
     results = jd.jit(run, device=device)(*jd.to_device((X, MASK, IDS), device))

@@ -42,6 +42,7 @@ def assert_trees_close(actual, expected):
     jax.tree.map(assert_close, actual, expected)
 
 
+@pytest.mark.slow
 def test_every_order_and_mode_with_closed_over_parameters():
     ours = jax.jit(derivatives(loss))
     mapped = jax.jit(jax.vmap(derivatives(loss), (None, 0, 0)))(W, PADDED, MASKS)

@@ -53,6 +53,7 @@ def problems(draw):
 @given(problems())
 @example(((3, 0), (3, 1), 1))
 @example(((2, 3, 5), (2, 1, 5), (-1, 1)))
+@pytest.mark.slow
 def test_shapes_axes_and_masks(problem):
     shape, mask_shape, axis = problem
     rng = np.random.default_rng(0)

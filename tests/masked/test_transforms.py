@@ -200,6 +200,7 @@ def local_ops(x, mask, ids):
 
 
 @pytest.mark.parametrize("ops", [local_ops, whole_array_ops])
+@pytest.mark.slow
 def test_arrays_split_over_a_mesh(ops):
     rng = np.random.default_rng(2)
     mask = rng.random((1024, 3)) < 0.7

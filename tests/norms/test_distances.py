@@ -121,6 +121,7 @@ def test_equal_and_opposite_vectors(side, expected):
     ("op", "value"), [(jd.cosine_similarity, 0), (jd.angle_between, np.pi / 2)]
 )
 @pytest.mark.parametrize("other", [0.0, 1.0])
+@pytest.mark.slow
 def test_a_zero_vector(op, value, other):
     x, y = np.zeros(2), np.full(2, other)
     assert op(x, y) == op(y, x) == value

@@ -92,6 +92,7 @@ def test_third_order():
 
 
 @pytest.mark.parametrize("p", [1, 1.5, 2, 3, np.inf])
+@pytest.mark.slow
 def test_every_derivative_is_zero_at_the_zero_vector(p):
     def both(x):
         x = 1e9 * x  # Large tangents must not overflow on the way to their zero.
@@ -129,6 +130,7 @@ def mixture(x):
     ],
     ids=["checkpoint", "vmap", "cond"],
 )
+@pytest.mark.slow
 def test_contexts(context):
     with jax.checking_leaks(), jax.debug_nans():
         assert_allclose(jax.grad(context(mixture))(X), jax.grad(mixture)(X), atol=1e-14)
@@ -152,6 +154,7 @@ def test_a_split_array_is_not_gathered(axis_type, p, cpus):
     assert "all-to-all" not in compiled.as_text()
 
 
+@pytest.mark.slow
 def test_shard_map(cpus):
     x = np.random.default_rng(0).normal(size=(8, 300))
 

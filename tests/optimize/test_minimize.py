@@ -43,6 +43,7 @@ def assert_consistent(result, loss):
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.slow
 def test_any_optimiser_backs_out_of_a_nan_region(name):
     result = minimize(barrier, np.array([2.0, 0.9]), optimizer=OPTIMIZERS[name], gtol=1e-6)
     assert result.success and result.status == Status.CONVERGED
@@ -51,6 +52,7 @@ def test_any_optimiser_backs_out_of_a_nan_region(name):
 
 
 @pytest.mark.parametrize("name", ["bfgs", "lbfgs", "adam"])
+@pytest.mark.slow
 def test_complex_parameters(name):
     def loss(z):
         return jd.squared_norm(z * (1 + 1j) - 2j)
@@ -62,6 +64,7 @@ def test_complex_parameters(name):
 
 
 @pytest.mark.parametrize("name", ["bfgs", "lbfgs", "adam"])
+@pytest.mark.slow
 def test_evaluations_are_counted(name):
     calls = []
 
@@ -81,6 +84,7 @@ def test_evaluations_are_counted(name):
         (barrier, 10 ** np.random.default_rng(0).uniform(-3, 3, (100, 3)), 0.25),
     ],
 )
+@pytest.mark.slow
 def test_a_hundred_starts_under_vmap_in_float32(loss, starts, minimum):
     with jax.enable_x64(False):
         result = jax.vmap(lambda x: minimize(loss, x))(jnp.asarray(starts))
@@ -119,6 +123,7 @@ def test_the_units_of_the_loss_fake_no_success(scale):
     ],
     ids=["kink", "wrong gradient", "cliff", "unbounded"],
 )
+@pytest.mark.slow
 def test_no_false_success(loss):
     def scaled(x, scale):
         return scale * loss(x)
@@ -131,6 +136,7 @@ def test_no_false_success(loss):
         assert not result.success and result.status in (Status.STALLED, Status.OUT_OF_STEPS)
 
 
+@pytest.mark.slow
 def test_a_warm_start_succeeds_and_a_stall_in_small_units_does_not():
     matrix, y = np.random.default_rng(0).normal(size=(2, 40, 5)).astype("f4")
 
@@ -153,6 +159,7 @@ def test_a_warm_start_succeeds_and_a_stall_in_small_units_does_not():
         ([1, 1e6], [2.00001, 1e6]),
     ],
 )
+@pytest.mark.slow
 def test_parameters_in_large_units(scales, start):
     gtol = None if any(start) else 1e-14  # From zero, nothing hints at the scale.
     with jax.enable_x64(False):
@@ -160,6 +167,7 @@ def test_parameters_in_large_units(scales, start):
     assert_allclose(result.params, 2 * np.array(scales), rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_python_numbers_in_a_module_are_settings():
     attention = eqx.nn.MultiheadAttention(1, 2, key=jax.random.key(0))
     x = jnp.arange(6.0).reshape(3, 2)
@@ -180,6 +188,7 @@ def test_a_narrow_leaf_does_not_loosen_the_others():
     assert_allclose(minimize(loss, (START, jnp.bfloat16(0))).params[0], 1, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_an_object_in_args_that_changes():
     def loss(x, config):
         return (x - config.target) ** 2
@@ -250,6 +259,7 @@ def test_a_loss_that_is_dropped_is_freed():
     assert reference() is None
 
 
+@pytest.mark.slow
 def test_a_module_with_leaves_that_are_not_parameters():
     model = eqx.nn.MLP(1, 1, 4, 1, jnp.tanh, key=jax.random.key(0))
     x = jnp.linspace(-1, 1, 16)[:, None]
@@ -264,6 +274,7 @@ def test_a_module_with_leaves_that_are_not_parameters():
 
 
 @pytest.mark.parametrize("dtype", ["f2", "f4"])
+@pytest.mark.slow
 def test_narrow_parameters_beside_a_python_scalar_and_a_wide_loss(dtype):
     def loss(p):
         return jd.squared_norm([p[0] - 2, p[1] + p[0]]).astype(float)
@@ -274,6 +285,7 @@ def test_narrow_parameters_beside_a_python_scalar_and_a_wide_loss(dtype):
     assert_allclose(np.hstack(result.params), [2, -2], atol=0.05 if dtype == "f2" else 1e-3)
 
 
+@pytest.mark.slow
 def test_it_does_not_pass_for_differentiable():
     def argmin(a):
         return minimize(lambda x: (x - a) ** 2, 1.0).params
@@ -284,6 +296,7 @@ def test_it_does_not_pass_for_differentiable():
     assert_allclose(jax.jit(jax.grad(lambda a: a * jax.lax.stop_gradient(argmin(a))))(3.0), 3)
 
 
+@pytest.mark.slow
 def test_progress(capsys):
     def solve(x, progress=True):
         return minimize(rosenbrock, x, progress=progress)

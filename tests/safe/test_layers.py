@@ -50,6 +50,7 @@ def test_poisoned_rows_add_nothing(name):
 CHEAP = [*ENTRYWISE, *MOVEMENT, *REDUCTIONS, *list(PRODUCTS)[:3], *list(CONTROL)[:3], "map", "relu"]
 
 
+@pytest.mark.slow
 @settings(max_examples=6)
 @given(
     st.lists(st.sampled_from(CHEAP), min_size=2, max_size=3),

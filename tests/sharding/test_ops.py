@@ -84,6 +84,7 @@ def test_no_op_is_left_out():
         pytest.param(EXPLICIT, P("i", "j"), id="explicit", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_split_along_the_reduced_axis_and_another(kind, spec, expected):
     mesh = square(kind, kind)
     x, *rest = put((X, Y, MASK, IDS), mesh, (spec, spec, spec, P(spec[0])))

@@ -44,6 +44,7 @@ def test_float32_at_any_scale(name, scale):
 
 
 @pytest.mark.parametrize("dtype", ["f2", jnp.bfloat16, "f4", "f8", "c8"])
+@pytest.mark.slow
 def test_each_precision(dtype):
     x = draw(4, dtype)
     check_grads(jnp.sin, (x,))
@@ -52,6 +53,7 @@ def test_each_precision(dtype):
 
 
 @pytest.mark.parametrize("scale", [1e-6, 1])
+@pytest.mark.slow
 def test_a_derivative_that_is_zero_up_to_rounding(scale):
     check_grads(lambda x: jnp.sum((x / jnp.linalg.norm(x)) ** 2), (draw(20, "f4", scale),))
 
@@ -90,6 +92,7 @@ def test_one_wrong_entry_in_a_large_array():
 
 @pytest.mark.parametrize("dtype", ["c8", "c16"])
 @pytest.mark.parametrize("fun", [jnp.sin, lambda z: jnp.abs(z).sum()], ids=["holomorphic", "real"])
+@pytest.mark.slow
 def test_a_missing_conjugate(fun, dtype):
     check_grads(fun, (draw(3, dtype),))
     with pytest.raises(AssertionError, match="imaginary part"):
@@ -188,6 +191,7 @@ def test_non_finite_results(fun, x, match):
         check_grads(fun, (x,))
 
 
+@pytest.mark.slow
 def test_pytrees_and_fixed_leaves(device):
     def f(params, index, name, key, bad):
         y = params["w"][index] * params["b"][0] + jax.random.normal(key) * len(name)
