@@ -12,7 +12,7 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxdiff._safe.masks import ALL, NONE, Mask
+from jaxdiff._safe.masks import ALL, Mask
 from jaxdiff._sharding import broadcast_like
 
 reroute_p = Primitive("jaxdiff_reroute")
@@ -52,8 +52,13 @@ def weights(mask: Mask, aval: Any) -> Any:
     return filled(lax.full_like(ad.zeros_like_aval(aval), 1), mask, 0)
 
 
+def nonzero(x: Any) -> Any:
+    is_boolean = jax.typeof(x).dtype == bool and hasattr(x, "shape")
+    return x if is_boolean else lax.ne(x, lax.full_like(x, 0, shape=()))
+
+
 def where_nonzero(x: Any) -> Mask:
-    return NONE if x.dtype == jax.dtypes.float0 else Mask.of(lax.ne(x, lax.full_like(x, 0)))
+    return Mask.of(nonzero(x))
 
 
 def is_perturbed(x: Any) -> Any:

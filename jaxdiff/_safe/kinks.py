@@ -11,9 +11,10 @@ from jax import lax
 from jax.extend import core
 
 from jaxdiff._safe.build import Builder
+from jaxdiff._safe.cuts import nonzero
 from jaxdiff._safe.program import Node
 from jaxdiff._safe.roots import Root, Roots, ones_like
-from jaxdiff._safe.squares import Squares, nonzero
+from jaxdiff._safe.squares import Squares
 from jaxdiff._safe.traits import is_library_function
 
 

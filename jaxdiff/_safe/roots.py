@@ -13,8 +13,9 @@ from jaxdiff import _compat
 from jaxdiff._jaxpr.evaluate import bind
 from jaxdiff._rule.traced import replaced
 from jaxdiff._safe.build import bodies, input_like
+from jaxdiff._safe.cuts import nonzero
 from jaxdiff._safe.program import Node, Step, on_demand
-from jaxdiff._safe.squares import is_inner_product, is_square, nonzero
+from jaxdiff._safe.squares import is_inner_product, is_square
 from jaxdiff._safe.traits import MOVES
 
 if TYPE_CHECKING:

@@ -8,6 +8,7 @@ from jax import lax
 
 from jaxdiff._jaxpr.evaluate import bind
 from jaxdiff._safe.build import Builder
+from jaxdiff._safe.cuts import nonzero
 from jaxdiff._safe.program import Node, Step, on_demand
 from jaxdiff._safe.traits import MOVES
 
@@ -137,10 +138,6 @@ def _any_term(step: Step, position: int, *operands: Any) -> Any:
     pairs = zip(step.operands, operands, strict=True)
     counts = [lax.convert_element_type(x, node.aval.dtype) for node, x in pairs]
     return nonzero(bind(step.eqn, counts)[position])
-
-
-def nonzero(x: Any) -> Any:
-    return lax.ne(x, lax.full_like(x, 0, shape=()))
 
 
 def _always(x: Any) -> Any:

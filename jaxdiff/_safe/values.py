@@ -13,6 +13,7 @@ from jaxdiff import _compat
 from jaxdiff._jaxpr.evaluate import bind
 from jaxdiff._safe import nested
 from jaxdiff._safe.build import Builder, input_like, primal_of
+from jaxdiff._safe.cuts import nonzero
 from jaxdiff._safe.masks import ALL, Mask, reshaped
 from jaxdiff._safe.program import Node, Program, Step, on_demand
 from jaxdiff._safe.traits import RULE_CALLS
@@ -131,7 +132,7 @@ class Values:
         elif step is None and isinstance(node.constant, np.ndarray | np.generic | bool):
             support = Mask.of(np.asarray(node.constant) != 0)
         elif step is None or not masks:
-            support = Mask.later(node.shape, lambda: _nonzero(self[node]))
+            support = Mask.later(node.shape, lambda: nonzero(self[node]))
         elif step.name == "not":
             support = ~masks[0]
         elif step.name == "broadcast_in_dim":
@@ -154,7 +155,7 @@ def apply(step: Step, operands: Sequence[Any]) -> list[Any]:
             source = node.step
             is_converted = source is not None and source.name == "convert_element_type"
             if source is not None and is_converted and source.operands[0].aval.dtype == bool:
-                return [_masked_product(_nonzero(operands[i]), operands[1 - i])]
+                return [_masked_product(nonzero(operands[i]), operands[1 - i])]
     return bind(step.eqn, operands)
 
 
@@ -162,9 +163,3 @@ def apply(step: Step, operands: Sequence[Any]) -> list[Any]:
 def _masked_product(mask: jax.Array, x: jax.Array) -> jax.Array:
     """In one kernel, as `mask * x` runs, XLA makes this a select, which drops a NaN."""
     return lax.mul(lax.convert_element_type(mask, x.dtype), x)
-
-
-def _nonzero(x: Any) -> Any:
-    return (
-        x if jax.typeof(x).dtype == bool and hasattr(x, "shape") else lax.ne(x, lax.full_like(x, 0))
-    )

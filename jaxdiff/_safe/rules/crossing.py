@@ -8,7 +8,7 @@ from jax.sharding import PartitionSpec
 
 from jaxdiff._safe.masks import ALL, NONE, Dims, Mask
 from jaxdiff._safe.program import Program
-from jaxdiff._sharding import broadcast_like, varying_axes
+from jaxdiff._sharding import broadcast_like, vary_over
 
 if TYPE_CHECKING:
     from jaxdiff._safe.frame import Frame
@@ -38,8 +38,7 @@ def packed(mask: Mask, layout: Layout, aval: Any) -> Any:
         shape=[aval.shape[d] for d in layout], sharding=aval.sharding.update(spec=spec)
     )
     array = broadcast_like(mask.along(layout), thin, range(len(layout)))
-    missing = aval.manual_axis_type.varying - varying_axes(array)
-    return jax.lax.pcast(array, tuple(sorted(missing)), to="varying") if missing else array
+    return vary_over(aval.manual_axis_type.varying, array)
 
 
 def unpacked(array: Any, layout: Layout) -> Mask:

@@ -86,7 +86,17 @@ class Product(Entrywise):
         return not any(x.scalar and cmath.isfinite(x.scalar) for x in factors)
 
 
-class Select(Entrywise):
+class _Picks(Entrywise):
+    """Each entry of the result comes from one of the operands."""
+
+    def spread(self, frame: "Frame", step: Step, operands: list[Reach]) -> Reach:
+        return picked(step, operands)
+
+    def chains(self, step: Step) -> bool:
+        return False
+
+
+class Select(_Picks):
     def __init__(self) -> None:
         super().__init__(linear=True)
 
@@ -104,14 +114,8 @@ class Select(Entrywise):
             ),
         ]
 
-    def spread(self, frame: "Frame", step: Step, operands: list[Reach]) -> Reach:
-        return picked(step, operands)
 
-    def chains(self, step: Step) -> bool:
-        return False
-
-
-class Extremum(Entrywise):
+class Extremum(_Picks):
     """`max`, `min` and `clamp` discard the operands that lose. A tie or a NaN keeps them all."""
 
     def __init__(self) -> None:
@@ -136,12 +140,6 @@ class Extremum(Entrywise):
             ]
         x, y = step.operands if step.name == "max" else step.operands[::-1]
         return [~_below(frame, step, x, y), ~_below(frame, step, y, x)]
-
-    def spread(self, frame: "Frame", step: Step, operands: list[Reach]) -> Reach:
-        return picked(step, operands)
-
-    def chains(self, step: Step) -> bool:
-        return False
 
 
 class Reroute(Entrywise):
