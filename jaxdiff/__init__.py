@@ -12,11 +12,11 @@ __version__ = "0.1.0"
 
 # Each export and the module that has it. A public submodule is its own home.
 _HOMES = {
-    "Finding": "_jaxpr",
+    "Finding": "_core",
     "GradientError": "_explain",
     "PlacementError": "_placement",
     "Plan": "_plan",
-    "Report": "_jaxpr",
+    "Report": "_core",
     "angle_between": "_norms",
     "cdist": "_norms",
     "check_placement": "_placement",
@@ -44,10 +44,10 @@ if _typing.TYPE_CHECKING:
     from jaxdiff import masked as masked
     from jaxdiff import optimize as optimize
     from jaxdiff import testing as testing
+    from jaxdiff._core import Finding as Finding
+    from jaxdiff._core import Report as Report
     from jaxdiff._explain import GradientError as GradientError
     from jaxdiff._explain import explain as explain
-    from jaxdiff._jaxpr import Finding as Finding
-    from jaxdiff._jaxpr import Report as Report
     from jaxdiff._norms import angle_between as angle_between
     from jaxdiff._norms import cdist as cdist
     from jaxdiff._norms import clip_norm as clip_norm

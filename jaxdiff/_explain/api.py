@@ -6,17 +6,17 @@ from typing import Any
 
 import jax
 
-from jaxdiff import _compat
+from jaxdiff._core import compat
+from jaxdiff._core.arguments import positions_of
+from jaxdiff._core.depth import within_recursion_limit
+from jaxdiff._core.report import Finding, Report, at
+from jaxdiff._core.source import calling_line
 from jaxdiff._explain.errors import errors
 from jaxdiff._explain.findings import Cause, GradientReport
 from jaxdiff._explain.frames import is_finite
 from jaxdiff._explain.program import Program
 from jaxdiff._explain.remedy import with_remedy
 from jaxdiff._explain.suspects import warnings
-from jaxdiff._jaxpr.arguments import positions_of
-from jaxdiff._jaxpr.depth import within_recursion_limit
-from jaxdiff._jaxpr.report import Finding, Report, at
-from jaxdiff._jaxpr.source import calling_line
 
 
 def explain(
@@ -55,7 +55,7 @@ def explain(
     positions = positions_of("explain", argnums)
 
     def explained(*args: Any, **kwargs: Any) -> Report:
-        if _compat.is_staging():
+        if compat.is_staging():
             raise TypeError(
                 "explain needs values, but was called in code that is being traced. Call it "
                 "outside jit and loops, on the arguments of the step that failed."

@@ -7,6 +7,9 @@ from typing import Any
 import numpy as np
 from jax.extend import core
 
+from jaxdiff._core.report import Finding
+from jaxdiff._core.source import Location, user_lines
+from jaxdiff._core.walk import Scope
 from jaxdiff._explain import causes, names, sources
 from jaxdiff._explain.discards import PASSIVE, as_discarded, discard
 from jaxdiff._explain.findings import Cause
@@ -15,9 +18,6 @@ from jaxdiff._explain.loops import INF, NAN, grade
 from jaxdiff._explain.origins import NESTING, SPECTRAL, Origins, in_backward, steep_twin
 from jaxdiff._explain.program import Program
 from jaxdiff._explain.trail import bad_source, trail, zero_source
-from jaxdiff._jaxpr.report import Finding
-from jaxdiff._jaxpr.source import Location, user_lines
-from jaxdiff._jaxpr.walk import Scope
 from jaxdiff._rule.traced import is_inexact
 
 COMPILED = Cause(

@@ -3,14 +3,14 @@
 import jax.numpy as jnp
 import numpy as np
 
+from jaxdiff._core.report import number
+from jaxdiff._core.walk import subjaxprs
 from jaxdiff._explain import names, sources, zeros
 from jaxdiff._explain.findings import Cause
 from jaxdiff._explain.frames import Entry, aval
 from jaxdiff._explain.loops import INF, ZERO
 from jaxdiff._explain.origins import SPECTRAL
 from jaxdiff._explain.trail import trail, zero_source
-from jaxdiff._jaxpr.report import number
-from jaxdiff._jaxpr.walk import subjaxprs
 
 SPECTRAL_HINT = (
     "Use jaxdiff.linalg.eigh or svd if the loss treats tied vectors alike; for a function of the "

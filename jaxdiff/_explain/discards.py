@@ -4,12 +4,12 @@ import dataclasses
 import itertools
 from collections.abc import Iterator
 
+from jaxdiff._core.report import Finding
 from jaxdiff._explain import sources
 from jaxdiff._explain.frames import Entry
 from jaxdiff._explain.loops import NAN, ZERO
 from jaxdiff._explain.origins import Origins, in_backward
 from jaxdiff._explain.trail import bad_source, trail, zero_source
-from jaxdiff._jaxpr.report import Finding
 
 PASSIVE = sources.MOVES | {"convert_element_type"}
 

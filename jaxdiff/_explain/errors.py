@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from jaxdiff._core.report import Finding
+from jaxdiff._core.source import locate
 from jaxdiff._explain import sources
 from jaxdiff._explain.blame import COMPILED, Blame
 from jaxdiff._explain.frames import Entry, Frame, is_finite
 from jaxdiff._explain.loops import INF, NAN, grade
 from jaxdiff._explain.program import Program, is_long
 from jaxdiff._explain.trail import bad_source, trail
-from jaxdiff._jaxpr.report import Finding
-from jaxdiff._jaxpr.source import locate
 
 # How many trails are followed from each leaf, in search of further faults.
 _TRAILS = 8

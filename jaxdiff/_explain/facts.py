@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
+from jaxdiff._core.walk import Scope
 from jaxdiff._explain import names
 from jaxdiff._explain.frames import aval
 from jaxdiff._explain.zeros import squared_operand
-from jaxdiff._jaxpr.walk import Scope
 from jaxdiff._rule.traced import is_inexact
 
 _RESHAPES = ("broadcast_in_dim", "convert_element_type", "reshape", "squeeze", "transpose", "copy")

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from jaxdiff._jaxpr.report import Finding, Report, ReportError, Severity
+from jaxdiff._core.report import Finding, Report, ReportError, Severity
 
 KINDS: dict[str, Severity] = {
     "discarded_branch": "error",

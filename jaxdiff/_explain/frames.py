@@ -7,10 +7,10 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from jaxdiff._core.evaluate import bind, evaluate
+from jaxdiff._core.source import Author, author_of_file
+from jaxdiff._core.walk import Scope
 from jaxdiff._explain.loops import Loop, State, grade
-from jaxdiff._jaxpr.evaluate import bind, evaluate
-from jaxdiff._jaxpr.source import Author, author_of_file
-from jaxdiff._jaxpr.walk import Scope
 
 LOOPS = ("scan", "while")
 RULES = ("custom_jvp_call", "custom_vjp_call", "jaxdiff_call")

@@ -11,9 +11,9 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from jaxdiff import _compat
-from jaxdiff._jaxpr.evaluate import evaluate
-from jaxdiff._jaxpr.walk import Scope
+from jaxdiff._core import compat
+from jaxdiff._core.evaluate import evaluate
+from jaxdiff._core.walk import Scope
 from jaxdiff._rule.traced import is_inexact
 
 ORDINARY, ZERO, INF, NAN = range(4)
@@ -40,7 +40,7 @@ class Layout(NamedTuple):
     def of(cls, eqn: core.JaxprEqn) -> "Layout":
         params = eqn.params
         if eqn.primitive.name == "scan":
-            return cls(params["jaxpr"], 0, *_compat.scan_layout(eqn))
+            return cls(params["jaxpr"], 0, *compat.scan_layout(eqn))
         sizes = params["cond_nconsts"], params["body_nconsts"], len(eqn.outvars)
         return cls(params["body_jaxpr"], *sizes)
 

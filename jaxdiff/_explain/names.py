@@ -8,15 +8,15 @@ from typing import Any
 
 from jax.extend import core
 
-from jaxdiff._jaxpr.report import at, line_name, short_name
-from jaxdiff._jaxpr.rules import may_be_users
-from jaxdiff._jaxpr.source import library_calls, locate, user_lines
-from jaxdiff._jaxpr.walk import Scope
+from jaxdiff._core.report import at, line_name, short_name
+from jaxdiff._core.rules import may_be_users
+from jaxdiff._core.source import library_calls, locate, user_lines
+from jaxdiff._core.walk import Scope
 
 _PACKAGE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
 
 # These only carry the user's code, as `jax.jit` does.
-_CARRIERS = ("_explain", "_jaxpr", "_placement", "_rule", "_safe")
+_CARRIERS = ("_explain", "_core", "_placement", "_rule", "_safe")
 
 _MODULES = {
     r"jax/_src/numpy/linalg": "jnp.linalg",

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 import numpy as np
 from jax.extend import core
 
-from jaxdiff._compat import is_backward
+from jaxdiff._core.compat import is_backward
+from jaxdiff._core.walk import Scope, scopes, subjaxprs
 from jaxdiff._explain.frames import CALLS, LOOPS, Entry, Frame, aval
 from jaxdiff._explain.program import Program
-from jaxdiff._jaxpr.walk import Scope, scopes, subjaxprs
 
 SPECTRAL = ("eig", "eigh", "svd")
 NESTING = (*CALLS, *LOOPS, "cond")

@@ -9,10 +9,10 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
+from jaxdiff._core.walk import Scope, scopes
 from jaxdiff._explain import names
 from jaxdiff._explain.facts import Value, described, squares
 from jaxdiff._explain.frames import aval
-from jaxdiff._jaxpr.walk import Scope, scopes
 from jaxdiff._rule.traced import is_inexact
 from jaxdiff.linalg._ties import tie_tolerance
 

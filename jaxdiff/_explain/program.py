@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from jaxdiff import _compat
+from jaxdiff._core import compat
+from jaxdiff._core.arguments import NEEDS_VALUES, Arguments, differentiated, is_array, is_float
+from jaxdiff._core.evaluate import evaluate
+from jaxdiff._core.walk import Scope
 from jaxdiff._explain.rewrite import Rewriter
-from jaxdiff._jaxpr.arguments import NEEDS_VALUES, Arguments, differentiated, is_array, is_float
-from jaxdiff._jaxpr.evaluate import evaluate
-from jaxdiff._jaxpr.walk import Scope
 from jaxdiff._rule.traced import replaced
 
 # XLA's time grows faster than the program. Beyond so many equations, one at a time is quicker.
@@ -127,7 +127,7 @@ class Program:
             copies = [jax.new_ref(x) if ref else x for x, ref in zip(operands, refs, strict=True)]
             return evaluate(Scope(scope.jaxpr, consts), copies)
 
-        return _compat.without_refs(jax.make_jaxpr(on_copies)(*self.operands))
+        return compat.without_refs(jax.make_jaxpr(on_copies)(*self.operands))
 
 
 def is_long(scope: Scope) -> bool:

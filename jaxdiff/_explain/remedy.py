@@ -8,12 +8,12 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from jaxdiff._core.evaluate import evaluate
+from jaxdiff._core.report import Finding
+from jaxdiff._core.walk import equation_count
 from jaxdiff._explain.discards import as_discarded
 from jaxdiff._explain.frames import is_finite
 from jaxdiff._explain.program import Program
-from jaxdiff._jaxpr.evaluate import evaluate
-from jaxdiff._jaxpr.report import Finding
-from jaxdiff._jaxpr.walk import equation_count
 from jaxdiff._safe import safe
 
 # In equations. Trying `safe` takes longer than all the rest, and yields only a hint.

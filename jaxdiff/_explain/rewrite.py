@@ -8,10 +8,10 @@ import jax
 import numpy as np
 from jax.extend import core, linear_util
 
-from jaxdiff import _compat
+from jaxdiff._core import compat
+from jaxdiff._core.evaluate import evaluate
+from jaxdiff._core.walk import Scope
 from jaxdiff._explain.names import has_users_rule
-from jaxdiff._jaxpr.evaluate import evaluate
-from jaxdiff._jaxpr.walk import Scope
 from jaxdiff._rule.traced import Rule
 
 _PRINTS = ("debug_print", "debug_callback")
@@ -40,7 +40,7 @@ class Rewriter:
             # The original is kept so that its id stays taken.
             self._done[key] = (
                 jaxpr,
-                _compat.with_equations(jaxpr, eqns, _compat.without_prints(inner.effects)),
+                compat.with_equations(jaxpr, eqns, compat.without_prints(inner.effects)),
             )
         return self._done[key][1]
 
@@ -71,7 +71,7 @@ class Rewriter:
                 name_stack=source.name_stack.extend(f"explain#{len(self.marked)}")
             )
         eqn = eqn.replace(
-            params=params, effects=_compat.without_prints(eqn.effects), source_info=source
+            params=params, effects=compat.without_prints(eqn.effects), source_info=source
         )
         if mark:
             self.marked.append(eqn)
@@ -101,7 +101,7 @@ class Rewriter:
 @linear_util.transformation2
 def _with_own_lines(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """JAX would give every equation of a derivative rule the line of the call."""
-    with _compat.own_tracebacks():
+    with compat.own_tracebacks():
         return fun(*args, **kwargs)
 
 

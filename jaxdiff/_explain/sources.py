@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
+from jaxdiff._core.evaluate import bind
 from jaxdiff._explain.frames import Entry, aval, is_numeric
 from jaxdiff._explain.loops import grade
-from jaxdiff._jaxpr.evaluate import bind
 from jaxdiff._rule.traced import is_inexact, replaced
 
 

@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxdiff._core.report import Finding, number
 from jaxdiff._explain import causes, names
 from jaxdiff._explain.findings import Cause
 from jaxdiff._explain.loops import FOREVER
 from jaxdiff._explain.program import Program
 from jaxdiff._explain.sources import unravel
 from jaxdiff._explain.watch import Control, Record, Records, Site, Watch
-from jaxdiff._jaxpr.report import Finding, number
 
 # A patch that is right at so many visits, and at so many entries of each, is left in peace.
 _PATCH_VISITS = 8

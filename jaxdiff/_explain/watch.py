@@ -11,15 +11,15 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
+from jaxdiff._core.evaluate import bind, evaluate
+from jaxdiff._core.source import locate
+from jaxdiff._core.walk import Scope, equation_count, scopes
 from jaxdiff._explain import names, probes
 from jaxdiff._explain.facts import Value, described
 from jaxdiff._explain.frames import CALLS, RULES
 from jaxdiff._explain.loops import FOREVER, Layout, where_running, while_loop
 from jaxdiff._explain.probes import Probe
 from jaxdiff._explain.program import LONG, Program
-from jaxdiff._jaxpr.evaluate import bind, evaluate
-from jaxdiff._jaxpr.source import locate
-from jaxdiff._jaxpr.walk import Scope, equation_count, scopes
 from jaxdiff._rule.traced import is_inexact
 
 

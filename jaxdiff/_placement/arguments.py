@@ -4,9 +4,9 @@ from collections.abc import Hashable, Iterator
 
 import jax
 
-from jaxdiff import _compat
-from jaxdiff._jaxpr.arguments import Arguments
-from jaxdiff._jaxpr.report import Finding
+from jaxdiff._core import compat
+from jaxdiff._core.arguments import Arguments
+from jaxdiff._core.report import Finding
 from jaxdiff._placement.devices import Target
 from jaxdiff._placement.findings import describe, finding
 from jaxdiff._placement.hosts import describe_host_array, is_host_array
@@ -22,7 +22,7 @@ def argument_findings(arguments: Arguments, target: Target) -> Iterator[Finding]
     sound = set()
     for index, leaf in enumerate(arguments.leaves):
         # JAX's own constants come bare, as among a pullback's residuals.
-        value = None if _compat.is_staged_array(leaf) else _compat.untraced(leaf)
+        value = None if compat.is_staged_array(leaf) else compat.untraced(leaf)
         if isinstance(value, jax.core.Tracer):
             continue
         if isinstance(value, jax.Array) and value.is_deleted():

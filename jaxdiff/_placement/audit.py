@@ -7,9 +7,9 @@ from typing import Any
 
 import jax
 
-from jaxdiff import _compat
-from jaxdiff._jaxpr.depth import within_recursion_limit
-from jaxdiff._jaxpr.report import Report
+from jaxdiff._core import compat
+from jaxdiff._core.depth import within_recursion_limit
+from jaxdiff._core.report import Report
 from jaxdiff._placement.check import Checker
 from jaxdiff._placement.devices import DeviceOption
 from jaxdiff._placement.findings import allowed_kinds
@@ -53,7 +53,7 @@ def check_placement(
         allow = own.allow | allowed_kinds(allow)
         checker = Checker(own.fun, device, allow, _merged(own.options, jit_options))
     else:
-        options = _merged(_compat.argument_options(inner), jit_options)
+        options = _merged(compat.argument_options(inner), jit_options)
         checker = Checker(inner, device, allow, options)
 
     @functools.wraps(fun, updated=())

@@ -7,9 +7,9 @@ from typing import Any
 
 import jax
 
-from jaxdiff import _compat
-from jaxdiff._jaxpr.arguments import Arguments
-from jaxdiff._jaxpr.report import Finding, Report
+from jaxdiff._core import compat
+from jaxdiff._core.arguments import Arguments
+from jaxdiff._core.report import Finding, Report
 from jaxdiff._placement.arguments import argument_findings, donation_findings
 from jaxdiff._placement.devices import DeviceOption, Target, mesh_findings, validated
 from jaxdiff._placement.findings import WARNINGS, PlacementError, PlacementReport, allowed_kinds
@@ -109,7 +109,7 @@ class Checker:
             raise
 
     def _arguments(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Arguments:
-        return Arguments(self.fun, _compat.static_arguments(self.jitted), args, kwargs)
+        return Arguments(self.fun, compat.static_arguments(self.jitted), args, kwargs)
 
     def _kept(self, found: Iterable[Finding]) -> list[Finding]:
         return [f for f in found if f.kind not in self.allow]

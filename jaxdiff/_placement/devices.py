@@ -7,9 +7,9 @@ from typing import Any
 
 import jax
 
-from jaxdiff import _compat
-from jaxdiff._jaxpr.report import Finding, at
-from jaxdiff._jaxpr.source import calling_line
+from jaxdiff._core import compat
+from jaxdiff._core.report import Finding, at
+from jaxdiff._core.source import calling_line
 from jaxdiff._placement.findings import PlacementError, PlacementReport, describe, finding
 
 # `jax.Device` is a class at run time, but not one that type checkers accept in annotations.
@@ -111,7 +111,7 @@ class Target:
 
 def mesh_findings(target: Target) -> Iterator[Finding]:
     """The fault, if `jax.set_mesh` makes the call run off the target."""
-    if strays := target.strays(_compat.concrete_mesh()):
+    if strays := target.strays(compat.concrete_mesh()):
         yield finding(
             "wrong_device",
             f"the current mesh runs the call on {names(strays)}, but it belongs on "

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from jaxdiff._jaxpr.report import Finding, Report, ReportError, Severity
+from jaxdiff._core.report import Finding, Report, ReportError, Severity
 
 KINDS: dict[str, Severity] = {
     "host_argument": "error",

@@ -7,7 +7,7 @@ from typing import Any, overload
 
 import jax
 
-from jaxdiff import _compat
+from jaxdiff._core import compat
 from jaxdiff._placement.check import Checker
 from jaxdiff._placement.devices import DeviceOption, default_device, validated
 from jaxdiff._placement.findings import allowed_kinds
@@ -28,7 +28,7 @@ class Jitted:
         functools.update_wrapper(self, fun, updated=())
         self._checker = Checker(fun, device, allow, options)
         finish = _identity if device is None else _anchored
-        self._dispatch = _compat.dispatcher(self._checker.jitted, self._checker.guard, finish)
+        self._dispatch = compat.dispatcher(self._checker.jitted, self._checker.guard, finish)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -54,7 +54,7 @@ class Jitted:
 
     def clear_cache(self) -> None:
         """Forgets every trace and executable, so the next call is traced and checked anew."""
-        _compat.clear_dispatcher(self._dispatch)
+        compat.clear_dispatcher(self._dispatch)
         self._checker.jitted.clear_cache()
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
@@ -80,8 +80,8 @@ def _anchored(results: Any) -> Any:
     """
 
     def anchor(x: Any) -> Any:
-        value = _compat.untraced(x)
-        if isinstance(value, jax.core.Tracer) or not _compat.is_differentiated(x):
+        value = compat.untraced(x)
+        if isinstance(value, jax.core.Tracer) or not compat.is_differentiated(x):
             return x
         if not isinstance(value, jax.Array) or value.committed:
             return x
@@ -89,7 +89,7 @@ def _anchored(results: Any) -> Any:
             return x
         return jax.jit(_identity, out_shardings=value.sharding)(x)
 
-    if not any(map(_compat.is_differentiated, jax.tree.leaves(results))):
+    if not any(map(compat.is_differentiated, jax.tree.leaves(results))):
         return results
     return jax.tree.map(anchor, results)
 

@@ -7,11 +7,11 @@ from typing import Any
 import jax
 from jax.extend import core
 
-from jaxdiff import _compat
-from jaxdiff._jaxpr.report import Finding, at
-from jaxdiff._jaxpr.rules import scopes_with_rules
-from jaxdiff._jaxpr.source import calling_line, locate
-from jaxdiff._jaxpr.walk import Constant, Scope, constants
+from jaxdiff._core import compat
+from jaxdiff._core.report import Finding, at
+from jaxdiff._core.rules import scopes_with_rules
+from jaxdiff._core.source import calling_line, locate
+from jaxdiff._core.walk import Constant, Scope, constants
 from jaxdiff._placement.arguments import DELETED_HINT
 from jaxdiff._placement.devices import Target, is_host_memory, names
 from jaxdiff._placement.findings import PlacementError, describe, finding
@@ -101,8 +101,8 @@ def _scope_findings(scope: Scope, target: Target) -> Iterator[Finding]:
 
 
 def _option_findings(traced: jax.stages.Traced, target: Target) -> Iterator[Finding]:
-    jaxpr, _ = _compat.open_jaxpr(traced.jaxpr)
-    inputs, outputs = _compat.traced_shardings(traced)
+    jaxpr, _ = compat.open_jaxpr(traced.jaxpr)
+    inputs, outputs = compat.traced_shardings(traced)
     yield from _transfers(_off_target(inputs, target), jaxpr.invars, target, None, None)
     yield from _transfers(outputs, jaxpr.outvars, target, None, None)
 
@@ -173,7 +173,7 @@ def _equation_findings(eqn: core.JaxprEqn, scope: Scope, target: Target) -> Iter
 
 
 def _runs_on_host(eqn: core.JaxprEqn | None) -> bool:
-    return eqn is not None and _compat.compute_type(eqn) == "device_host"
+    return eqn is not None and compat.compute_type(eqn) == "device_host"
 
 
 def _host_constant_findings(verdict: Verdict) -> Iterator[Finding]:

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxdiff._jaxpr.source import Location, locate, user_lines
-from jaxdiff._jaxpr.walk import Constant, Scope, constants
+from jaxdiff._core.source import Location, locate, user_lines
+from jaxdiff._core.walk import Constant, Scope, constants
 from jaxdiff._placement.hosts import is_host_array
 from jaxdiff._placement.watch import Handover, Watch
 

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import numpy as np
 
-from jaxdiff import _compat
-from jaxdiff._jaxpr.source import Author, Location, author_of, calling_line, own_frame
+from jaxdiff._core import compat
+from jaxdiff._core.source import Author, Location, author_of, calling_line, own_frame
 from jaxdiff._placement.hosts import is_host_array
 from jaxdiff._trace_key import TOKEN
 
@@ -89,13 +89,13 @@ class Watch:
                 self._note(_arguments(frame), _caller(frame))
                 if frame.f_code.co_name == "__getitem__":
                     self.indices += self.calls[-1]
-            elif author_of(frame.f_code) is Author.USER and (repin := _compat.unpin_traceback()):
+            elif author_of(frame.f_code) is Author.USER and (repin := compat.unpin_traceback()):
                 self._unpinned.append((frame, repin))
         elif event == "return":
             if self._unpinned and self._unpinned[-1][0] is frame:
                 self._unpinned.pop()[1]()
             entry, call = self._open[-1]
-            if frame.f_code.co_name == "__new__" and _compat.is_staged_array(arg):
+            if frame.f_code.co_name == "__new__" and compat.is_staged_array(arg):
                 self.births[id(arg)] = arg, call
             if frame is entry:
                 self._open.pop()
@@ -162,7 +162,7 @@ def _host_arrays(values: Iterable[Any]) -> Iterator[tuple[Any, str]]:
         value, route = pending.pop()
         try:
             leaves = jax.tree.leaves(value)
-            arrays = [x for x in leaves if is_host_array(x) and not _compat.is_staged_array(x)]
+            arrays = [x for x in leaves if is_host_array(x) and not compat.is_staged_array(x)]
         except Exception:
             # Anything at all passes by here, such as a pytree that is only half constructed.
             continue

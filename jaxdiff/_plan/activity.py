@@ -6,7 +6,7 @@ from typing import Any
 
 from jax.extend import core
 
-from jaxdiff._jaxpr.walk import Scope
+from jaxdiff._core.walk import Scope
 from jaxdiff._plan.bodies import Bodies, bodies
 from jaxdiff._plan.modes import Mask, Mode
 from jaxdiff._plan.probe import Probe, is_ref

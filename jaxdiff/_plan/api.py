@@ -6,9 +6,9 @@ from typing import Any, Literal
 
 from jax.interpreters import partial_eval
 
-from jaxdiff._jaxpr.arguments import positions_of
-from jaxdiff._jaxpr.report import at
-from jaxdiff._jaxpr.walk import Scope
+from jaxdiff._core.arguments import positions_of
+from jaxdiff._core.report import at
+from jaxdiff._core.walk import Scope
 from jaxdiff._plan import blockers, modes, naming, residuals
 from jaxdiff._plan.activity import Activity
 from jaxdiff._plan.call import Call

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 import jax
 from jax.extend import core
 
-from jaxdiff._jaxpr.report import Finding, at
-from jaxdiff._jaxpr.source import Author, Location, author_of, is_installed, locate
-from jaxdiff._jaxpr.walk import Scope, scopes
+from jaxdiff._core.report import Finding, at
+from jaxdiff._core.source import Author, Location, author_of, is_installed, locate
+from jaxdiff._core.walk import Scope, scopes
 from jaxdiff._plan.bodies import RULES
 from jaxdiff._plan.modes import Mode
 from jaxdiff._plan.naming import function_name

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from jax.extend import core
 
-from jaxdiff import _compat
-from jaxdiff._jaxpr.walk import Scope, subjaxprs
+from jaxdiff._core import compat
+from jaxdiff._core.walk import Scope, subjaxprs
 from jaxdiff._plan.steps import Steps
 
 _CALLS = ("jit", "remat2", "shard_map", "closed_call", "call", "eval_jaxpr")
@@ -58,6 +58,6 @@ def bodies(eqn: core.JaxprEqn, scope: Scope) -> Bodies | None:
         return None
     inner = [Scope.of(jaxpr, eqn, scope) for jaxpr in subjaxprs(eqn)]
     if name == "scan":
-        consts, carry = _compat.scan_layout(eqn)
+        consts, carry = compat.scan_layout(eqn)
         return Bodies(inner, carried=range(consts, consts + carry))
     return Bodies(inner, skipped=int(name == "cond"))

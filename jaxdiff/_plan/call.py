@@ -7,11 +7,11 @@ from typing import Any
 
 import jax
 
-from jaxdiff import _compat
-from jaxdiff._jaxpr.arguments import NEEDS_VALUES, Arguments, differentiated, is_array, is_float
-from jaxdiff._jaxpr.depth import within_recursion_limit
-from jaxdiff._jaxpr.source import Location, calling_line
-from jaxdiff._jaxpr.walk import Scope, constants, scopes
+from jaxdiff._core import compat
+from jaxdiff._core.arguments import NEEDS_VALUES, Arguments, differentiated, is_array, is_float
+from jaxdiff._core.depth import within_recursion_limit
+from jaxdiff._core.source import Location, calling_line
+from jaxdiff._core.walk import Scope, constants, scopes
 from jaxdiff._plan.modes import Arrays, Function
 from jaxdiff._plan.naming import defined_at, unwrapped
 from jaxdiff._rule.traced import replaced
@@ -77,7 +77,7 @@ class Call:
                 if not isinstance(value, jax.core.Tracer) or id(value) in outer:
                     continue
                 # Only a `jit` or `vmap` around the plan has any business among the constants.
-                if scope.caller or _compat.has_escaped(value) or _compat.is_differentiated(value):
+                if scope.caller or compat.has_escaped(value) or compat.is_differentiated(value):
                     raise jax.errors.UnexpectedTracerError("A rule closes over a traced value.")
         return root
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from jax.extend import core
 
-from jaxdiff._jaxpr.source import Author, Location, author_of, author_of_file, is_installed
-from jaxdiff._jaxpr.walk import Scope, subjaxprs
+from jaxdiff._core.source import Author, Location, author_of, author_of_file, is_installed
+from jaxdiff._core.walk import Scope, subjaxprs
 from jaxdiff._plan.modes import Mask
 
 _SHOWN_TYPES = 4

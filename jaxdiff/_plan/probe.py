@@ -10,10 +10,10 @@ import jax
 from jax.extend import core, linear_util, source_info_util
 from jax.interpreters import partial_eval
 
-from jaxdiff import _compat
-from jaxdiff._jaxpr.evaluate import bind, evaluate
-from jaxdiff._jaxpr.rules import checks_vma_in
-from jaxdiff._jaxpr.walk import Scope, equation_count, scopes
+from jaxdiff._core import compat
+from jaxdiff._core.evaluate import bind, evaluate
+from jaxdiff._core.rules import checks_vma_in
+from jaxdiff._core.walk import Scope, equation_count, scopes
 from jaxdiff._plan import modes
 from jaxdiff._plan.bodies import RULES, unrolled_size
 from jaxdiff._plan.modes import Arrays, Function, Mask, Mode
@@ -89,7 +89,7 @@ class Probe:
             found = [self.inexact]
 
             def watch(fun: Function, *primals: Any) -> None:
-                found.append(tuple(map(_compat.is_perturbed, fun(*primals))))
+                found.append(tuple(map(compat.is_perturbed, fun(*primals))))
 
             with contextlib.suppress(Exception):
                 self._trace(lambda fun, xs: first(functools.partial(watch, fun), xs, xs))
@@ -109,7 +109,7 @@ class Probe:
         def ask() -> Mask:
             if (tangents := self.tangent_code(live)) is None:
                 return self.active
-            used = partial_eval.dce_jaxpr(_compat.open_jaxpr(tangents)[0], True)[1]
+            used = partial_eval.dce_jaxpr(compat.open_jaxpr(tangents)[0], True)[1]
             return tuple(replaced(self.active, self.active, used[-sum(self.active) :]))
 
         return self._cached(("reads", live), ask)
@@ -181,7 +181,7 @@ class Probe:
             return _trace_at(eqn, self.scope, transformed, extra)
         finally:
             if eqn.params.get("symbolic_zeros"):
-                _compat.forget_forward_rule(eqn)
+                compat.forget_forward_rule(eqn)
 
     def _cached(self, question: Hashable, ask: Callable[[], T]) -> T:
         eqn = self.eqn
@@ -220,7 +220,7 @@ def _trace_at(
     with eqn.ctx.manager:
         mesh = jax.sharding.get_abstract_mesh()
         axes = [(name, mesh.shape[name]) for name in mesh.manual_axes]
-        with _compat.check_vma(checks_vma_in(scope if axes else None)):
+        with compat.check_vma(checks_vma_in(scope if axes else None)):
             return jax.make_jaxpr(fun, axis_env=axes)(*(x.aval for x in eqn.invars), *extra)
 
 
@@ -234,7 +234,7 @@ def _bind_with_lines(eqn: core.JaxprEqn, operands: Sequence[Any]) -> Sequence[An
     rule = eqn.params["bwd"]
 
     def backward(*args: Any) -> Any:
-        with _compat.own_tracebacks():
+        with compat.own_tracebacks():
             return rule.call_wrapped(*args)
 
     unpinned = linear_util.wrap_init(backward, debug_info=rule.debug_info)

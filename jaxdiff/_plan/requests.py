@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable
 
 from jax.extend import core
 
-from jaxdiff._jaxpr.source import Location, is_installed, locate
+from jaxdiff._core.source import Location, is_installed, locate
 from jaxdiff._plan import naming
 from jaxdiff._plan.bodies import RULES
 from jaxdiff._plan.modes import Mask, Mode

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend import core
 
-from jaxdiff import _compat
-from jaxdiff._jaxpr.evaluate import bind, evaluate
-from jaxdiff._jaxpr.source import Location, locate
-from jaxdiff._jaxpr.walk import Scope
+from jaxdiff._core import compat
+from jaxdiff._core.evaluate import bind, evaluate
+from jaxdiff._core.source import Location, locate
+from jaxdiff._core.walk import Scope
 from jaxdiff._plan.bodies import Bodies, bodies
 from jaxdiff._plan.modes import Arrays, Function
 from jaxdiff._plan.result import Residual
@@ -164,7 +164,7 @@ def _measure(visit: Visit, large: dict[int, tuple[Visit, _Kept]], root: Visit) -
         if id(eqn) not in large:
             return bind(eqn, operands)
         call, callee = large[id(eqn)]
-        values = list(map(_compat.untraced, operands))
+        values = list(map(compat.untraced, operands))
         results = bind(eqn, values)
         held.extend([*compress(values, callee.inputs), *compress(results, callee.outputs)])
         linked = _linked(

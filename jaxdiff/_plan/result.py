@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from jaxdiff._jaxpr.report import Finding
+from jaxdiff._core.report import Finding
 from jaxdiff._plan import graph, page, text
 
 

@@ -6,9 +6,9 @@ from itertools import compress
 
 from jax.extend import core
 
-from jaxdiff._jaxpr.report import Finding
-from jaxdiff._jaxpr.source import locate
-from jaxdiff._jaxpr.walk import Scope, subjaxprs
+from jaxdiff._core.report import Finding
+from jaxdiff._core.source import locate
+from jaxdiff._core.walk import Scope, subjaxprs
 from jaxdiff._plan import blockers, naming
 from jaxdiff._plan.activity import Activity, among, both, either
 from jaxdiff._plan.bodies import RULES, Bodies, bodies

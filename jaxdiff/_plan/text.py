@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import TYPE_CHECKING
 
-from jaxdiff._jaxpr.report import short_name
+from jaxdiff._core.report import short_name
 
 if TYPE_CHECKING:
     from jaxdiff._plan.result import Plan, Request, Residual

@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 import jax
 from jax.extend.core import valid_jaxtype
 
-from jaxdiff._compat import is_staging
+from jaxdiff._core.compat import is_staging
 from jaxdiff._rule.primitives import call
 from jaxdiff._rule.traced import Rule, TraceCache, is_mutable
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from jax.extend.core import Literal, jaxprs_in_params
 
-from jaxdiff._compat import open_jaxpr
+from jaxdiff._core.compat import open_jaxpr
 from jaxdiff._rule.traced import Derivative, is_inexact
 
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
-from jaxdiff._compat import held_weakly, trace_context
+from jaxdiff._core.compat import held_weakly, trace_context
 
 T = TypeVar("T")
 FlatFunction = Callable[..., Sequence[jax.Array]]

@@ -6,9 +6,9 @@ from typing import Any, TypeVar, cast
 
 import jax
 
-from jaxdiff import _compat
-from jaxdiff._jaxpr.depth import within_recursion_limit
-from jaxdiff._jaxpr.walk import Scope
+from jaxdiff._core import compat
+from jaxdiff._core.depth import within_recursion_limit
+from jaxdiff._core.walk import Scope
 from jaxdiff._safe.activity import Reach
 from jaxdiff._safe.build import Builder
 from jaxdiff._safe.cuts import is_perturbed, reroute
@@ -62,7 +62,7 @@ def safe(fun: F, *, has_aux: bool = False, kinks: bool = True) -> F:
                 )
             return result
 
-        if not _compat.is_transforming():
+        if not compat.is_transforming():
             return call()
         with within_recursion_limit("safe"):
             return _repaired(call, has_aux, KinkBuilder() if kinks else Builder())
@@ -104,6 +104,6 @@ def _repaired(call: Callable[[], Any], has_aux: bool, builder: Builder) -> Any:
 def _activity(node: Node, value: Any) -> tuple[Reach, Mask]:
     if not node.varies:
         return Reach.NEVER, NONE
-    if _compat.is_differentiated(value) or not node.is_array:
+    if compat.is_differentiated(value) or not node.is_array:
         return Reach.FULL, ALL
     return Reach.UNIFORM, Mask.later((), lambda: is_perturbed(value))

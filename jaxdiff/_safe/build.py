@@ -10,8 +10,8 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from jaxdiff import _compat
-from jaxdiff._jaxpr.walk import Scope, subjaxprs
+from jaxdiff._core import compat
+from jaxdiff._core.walk import Scope, subjaxprs
 from jaxdiff._safe.program import Node, Program, Step, needed
 from jaxdiff._safe.traits import (
     MOVES,
@@ -225,7 +225,7 @@ def bodies(eqn: core.JaxprEqn, operands: Sequence[Node]) -> list[tuple[Scope, li
         ]
     sources: list[Node | None] = list(operands)
     if name == "scan":
-        consts, carries = _compat.scan_layout(eqn)
+        consts, carries = compat.scan_layout(eqn)
         sources[consts : consts + carries] = [None] * carries
     return [_body(params["jaxpr"], sources)]
 
@@ -256,13 +256,13 @@ def _key(eqn: core.JaxprEqn, operands: Sequence[Node]) -> Any:
 
 
 def _note_effects(step: Step) -> None:
-    step.has_effects = _compat.has_side_effects(step.eqn)
+    step.has_effects = compat.has_side_effects(step.eqn)
     pending = [step.eqn] if step.has_effects else []
     while pending and not step.runs_once:
         eqn = pending.pop()
         if eqn.primitive.name in _SILENCEABLE | _INLINED:
             inner = (other for jaxpr in subjaxprs(eqn) for other in Scope.of(jaxpr).jaxpr.eqns)
-            pending.extend(filter(_compat.has_side_effects, inner))
+            pending.extend(filter(compat.has_side_effects, inner))
         else:
             step.runs_once = any(not isinstance(var, core.DropVar) for var in eqn.outvars) or any(
                 not isinstance(var.aval, jax.core.ShapedArray) for var in eqn.invars

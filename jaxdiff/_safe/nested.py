@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxdiff import _compat
-from jaxdiff._jaxpr.evaluate import context_of
+from jaxdiff._core import compat
+from jaxdiff._core.evaluate import context_of
 from jaxdiff._safe.build import Builder, bodies
 from jaxdiff._safe.program import Program, Step
 from jaxdiff._sharding import broadcast_like
@@ -38,7 +38,7 @@ def rebuilt(step: Step, run: Run, operands: Sequence[Any], builder: Builder) -> 
 
 def scan_parts(step: Step, items: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
     """Splits one item for each operand of a `scan` into constants, carries and sequences."""
-    n, m = _compat.scan_layout(step.eqn)
+    n, m = compat.scan_layout(step.eqn)
     return list(items[:n]), list(items[n : n + m]), list(items[n + m :])
 
 

@@ -9,8 +9,8 @@ import jax
 from jax import lax
 from jax.extend import core
 
-from jaxdiff import _compat
-from jaxdiff._jaxpr.evaluate import bind
+from jaxdiff._core import compat
+from jaxdiff._core.evaluate import bind
 from jaxdiff._rule.traced import replaced
 from jaxdiff._safe.build import bodies, input_like
 from jaxdiff._safe.cuts import nonzero
@@ -77,7 +77,7 @@ class Roots:
 
     def through_bodies(self, eqn: core.JaxprEqn, operands: list[Node]) -> list[Node]:
         """Adds a step with bodies, and the `Root` of each root that enters or leaves them."""
-        consts, carries = _compat.scan_layout(eqn) if eqn.primitive.name == "scan" else (0, 0)
+        consts, carries = compat.scan_layout(eqn) if eqn.primitive.name == "scan" else (0, 0)
         carried = range(consts, consts + carries)
         entering = [i for i, x in enumerate(operands) if x in self and i not in carried]
         step = Step(eqn, eqn.primitive.name, list(operands))

@@ -6,7 +6,7 @@ from typing import Any
 
 from jax import lax
 
-from jaxdiff._jaxpr.evaluate import bind
+from jaxdiff._core.evaluate import bind
 from jaxdiff._safe.build import Builder
 from jaxdiff._safe.cuts import nonzero
 from jaxdiff._safe.program import Node, Step, on_demand

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxdiff._jaxpr.source import Author, author_of_file
-from jaxdiff._jaxpr.walk import Scope
+from jaxdiff._core.source import Author, author_of_file
+from jaxdiff._core.walk import Scope
 from jaxdiff._safe.program import Node, Step
 
 RULE_CALLS = {"custom_jvp_call", "custom_vjp_call", "jaxdiff_call", "custom_linear_solve"}

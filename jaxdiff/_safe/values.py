@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxdiff import _compat
-from jaxdiff._jaxpr.evaluate import bind
+from jaxdiff._core import compat
+from jaxdiff._core.evaluate import bind
 from jaxdiff._safe import nested
 from jaxdiff._safe.build import Builder, input_like, primal_of
 from jaxdiff._safe.cuts import nonzero
@@ -150,7 +150,7 @@ def apply(step: Step, operands: Sequence[Any]) -> list[Any]:
     """Applies a step that has no bodies."""
     if step.name in RULE_CALLS:  # A rule's Python code expects arrays, not a jaxpr's constants.
         operands = [x if isinstance(x, jax.Array) else jnp.copy(x) for x in operands]
-    if step.name == "mul" and not _compat.is_staging():
+    if step.name == "mul" and not compat.is_staging():
         for i, node in enumerate(step.operands):
             source = node.step
             is_converted = source is not None and source.name == "convert_element_type"

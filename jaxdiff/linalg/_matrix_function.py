@@ -9,7 +9,7 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxdiff._compat import is_staging
+from jaxdiff._core.compat import is_staging
 from jaxdiff._inputs import working_dtype
 from jaxdiff._rule.traced import TraceCache
 from jaxdiff._sharding import vary_alike

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Jaxpr, Literal
 
-from jaxdiff._compat import open_jaxpr, without_consts
+from jaxdiff._core.compat import open_jaxpr, without_consts
+from jaxdiff._core.walk import Scope, scopes
 from jaxdiff._inputs import as_array
-from jaxdiff._jaxpr.walk import Scope, scopes
 
 _OP = "linalg.matrix_function"
 # A length that no array inside the function is likely to have.

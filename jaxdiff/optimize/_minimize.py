@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxdiff._compat import is_staging
+from jaxdiff._core.compat import is_staging
 from jaxdiff._rule import custom_vjp
 from jaxdiff._rule.traced import is_mutable
 from jaxdiff.optimize import _loop

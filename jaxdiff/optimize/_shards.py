@@ -9,8 +9,8 @@ from typing import Any
 
 import jax
 
-from jaxdiff._compat import checks_vma
-from jaxdiff._jaxpr.walk import Scope, scopes, subjaxprs
+from jaxdiff._core.compat import checks_vma
+from jaxdiff._core.walk import Scope, scopes, subjaxprs
 from jaxdiff._sharding import manual_axes, vary_over, varying_axes
 
 Axes = frozenset[str]

@@ -20,11 +20,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    from jaxdiff import _compat
+    from jaxdiff._core import compat
 
     config.addinivalue_line("markers", "cuda: needs a CUDA device; see --require-cuda")
     # A test module may choose a count as it is imported, or may start the backend right then.
-    _compat.before_backends_start(_ask_for_two_cpu_devices)
+    compat.before_backends_start(_ask_for_two_cpu_devices)
 
 
 def _ask_for_two_cpu_devices() -> None:

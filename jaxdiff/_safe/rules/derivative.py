@@ -8,10 +8,10 @@ from typing import Any
 import jax
 from jax.extend import core
 
-from jaxdiff import _compat
-from jaxdiff._jaxpr.evaluate import bind
-from jaxdiff._jaxpr.source import Author, author_of
-from jaxdiff._jaxpr.walk import Scope, scopes
+from jaxdiff._core import compat
+from jaxdiff._core.evaluate import bind
+from jaxdiff._core.source import Author, author_of
+from jaxdiff._core.walk import Scope, scopes
 from jaxdiff._rule import primitives, traced
 from jaxdiff._safe.build import Builder, input_like, primal_of
 from jaxdiff._safe.program import Node, Program, Step, all_steps
@@ -40,7 +40,7 @@ def derivative_of(step: Step, entrywise: Collection[str]) -> Derivative:
             step.memo["derivative"] = Derivative(None, False)
         finally:
             if step.params.get("symbolic_zeros"):
-                _compat.forget_forward_rule(step.eqn)
+                compat.forget_forward_rule(step.eqn)
     return step.memo["derivative"]
 
 

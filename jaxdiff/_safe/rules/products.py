@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from jaxdiff._jaxpr.evaluate import bind
+from jaxdiff._core.evaluate import bind
 from jaxdiff._safe.activity import Reach
 from jaxdiff._safe.cuts import filled, weights, where_nonzero
 from jaxdiff._safe.masks import ALL, Mask, union

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
-from jaxdiff._compat import is_staging, open_jaxpr
+from jaxdiff._core.compat import is_staging, open_jaxpr
 from jaxdiff._rule.traced import TraceCache
 from jaxdiff.optimize._fixed_point.trace import Step
 

@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxdiff._jaxpr.source import locate
-from jaxdiff._jaxpr.walk import Scope, constants, scopes
+from jaxdiff._core.source import locate
+from jaxdiff._core.walk import Scope, constants, scopes
 
 
 def root(fun):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend import core
 
-from jaxdiff import _compat
+from jaxdiff._core import compat
 
 
 @dataclass(frozen=True, eq=False, repr=False, slots=True)
@@ -24,13 +24,13 @@ class Scope:
         cls, jaxpr: Any, caller: core.JaxprEqn | None = None, parent: "Scope | None" = None
     ) -> "Scope":
         """The scope of an open or closed jaxpr."""
-        jaxpr, consts = _compat.open_jaxpr(jaxpr)
+        jaxpr, consts = compat.open_jaxpr(jaxpr)
         return cls(jaxpr, list(zip(jaxpr.constvars, consts, strict=False)), caller, parent)
 
     @classmethod
     def of_traced(cls, traced: jax.stages.Traced) -> "Scope":
         """The outermost scope of what `jax.jit(...).trace` returns."""
-        return cls(*_compat.traced_program(traced))
+        return cls(*compat.traced_program(traced))
 
 
 class Constant(NamedTuple):

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from jax.extend import core
 
-from jaxdiff._jaxpr.walk import Scope
+from jaxdiff._core.walk import Scope
 
 
 class Author(enum.Enum):

@@ -1,5 +1,5 @@
 """What the tools share: one jaxpr walker, source lines and reports."""
 
-from jaxdiff._jaxpr.report import Finding, Report
+from jaxdiff._core.report import Finding, Report
 
 __all__ = ["Finding", "Report"]

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
-from jaxdiff._jaxpr.source import Location
+from jaxdiff._core.source import Location
 
 Severity = Literal["error", "warning"]
 

@@ -7,10 +7,10 @@ from typing import Any
 import jax
 from jax.extend import core
 
-from jaxdiff import _compat
-from jaxdiff._jaxpr.report import ReportError
-from jaxdiff._jaxpr.source import Author, author_of_file
-from jaxdiff._jaxpr.walk import Scope, scopes
+from jaxdiff._core import compat
+from jaxdiff._core.report import ReportError
+from jaxdiff._core.source import Author, author_of_file
+from jaxdiff._core.walk import Scope, scopes
 from jaxdiff._rule.traced import is_inexact
 
 _FORWARD = ("custom_jvp_call",)
@@ -74,7 +74,7 @@ def _derivatives(eqn: core.JaxprEqn, scope: Scope) -> list[Any]:
         try:
             partials.append(_trace_derivative(eqn, scope, [i]))
         finally:
-            _compat.forget_forward_rule(eqn)
+            compat.forget_forward_rule(eqn)
     return [partial for partial in partials if partial is not None]
 
 
@@ -99,7 +99,7 @@ def _trace_derivative(eqn: core.JaxprEqn, scope: Scope, perturbed: list[int]) ->
         return outputs, pullback(outputs)
 
     try:
-        with eqn.ctx.manager, _compat.check_vma(checks_vma_in(scope)):
+        with eqn.ctx.manager, compat.check_vma(checks_vma_in(scope)):
             mesh = jax.sharding.get_abstract_mesh()
             axes = [(name, mesh.shape[name]) for name in mesh.manual_axes]
             return jax.make_jaxpr(derivative, axis_env=axes)(*(x.aval for x in eqn.invars))
@@ -116,4 +116,4 @@ def checks_vma_in(scope: Scope | None) -> bool:
         if scope.caller.primitive.name == "shard_map":
             return scope.caller.params["check_vma"]
         scope = scope.parent
-    return _compat.checks_vma()
+    return compat.checks_vma()

@@ -6,7 +6,7 @@ from typing import Any
 
 from jax.extend import core, source_info_util
 
-from jaxdiff._jaxpr.walk import Scope
+from jaxdiff._core.walk import Scope
 
 Apply = Callable[[core.JaxprEqn, Sequence[Any]], Sequence[Any]]
 
