@@ -8,8 +8,8 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from jaxdiff._core.ir import is_inexact
 from jaxdiff._inputs import static_integer
-from jaxdiff._rule.traced import is_inexact
 
 # What JAX raises when Python code reads a value that is being traced.
 NEEDS_VALUES = (

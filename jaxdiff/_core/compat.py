@@ -1,26 +1,59 @@
 """Every line that depends on the JAX version, or on a part of JAX that has no public route."""
 
 import contextlib
+import copy
+import sys
+import types
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import jax
+from jax._src import buffer_callback as _buffer_callback  # noqa: F401
+from jax._src import compute_on as _compute_on
 from jax._src import config as _config
 from jax._src import core as _core
+from jax._src import hijax as _hijax
 from jax._src import mesh as _mesh
 from jax._src import source_info_util as _source_info
 from jax._src import tree_util as _tree_util
 from jax._src import util as _util
 from jax._src import xla_bridge as _xla_bridge
+from jax._src import xla_metadata as _xla_metadata  # noqa: F401
 from jax._src.interpreters import ad as _ad
 from jax._src.interpreters import batching as _batching
+from jax._src.interpreters import partial_eval as _partial_eval
 from jax._src.interpreters import pxla as _pxla
 from jax._src.lib import _jax
 from jax._src.literals import TypedNdArray as _TypedNdArray
-from jax.extend import core
+from jax._src.state.discharge import discharge_state as _discharge_state
+from jax.extend import core, linear_util
 
 T = TypeVar("T")
+
+
+class _Primitives:
+    """JAX's primitives, most of which it does not export: `P.add`, `P.scatter_add`, `P.while_`.
+
+    One that the installed JAX lacks is a new primitive, which no program holds.
+    """
+
+    def __init__(self) -> None:
+        self.absent: set[str] = set()
+        for name, module in list(sys.modules.items()):
+            if name.startswith("jax._src.") and not name.startswith("jax._src.pallas"):
+                found = (x for x in vars(module).values() if issubclass(type(x), core.Primitive))
+                vars(self).update((x.name.replace("-", "_").removesuffix("_p"), x) for x in found)
+
+    def __getattr__(self, name: str) -> core.Primitive:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        if name.endswith("_"):  # A keyword of Python.
+            return vars(self).setdefault(name, getattr(self, name[:-1]))
+        self.absent.add(name)
+        return vars(self).setdefault(name, core.Primitive(name))
+
+
+P = _Primitives()
 
 
 def trace_context() -> Hashable:
@@ -95,6 +128,18 @@ def own_tracebacks() -> Iterator[None]:
             restore()
 
 
+def with_own_lines(eqn: core.JaxprEqn) -> core.JaxprEqn:
+    """The same equation, where the code of its rule does not get the line of the call."""
+    rules = {k: v for k, v in eqn.params.items() if isinstance(v, linear_util.WrappedFun)}
+    return eqn.replace(params=eqn.params | {k: _unpinned(rule) for k, rule in rules.items()})
+
+
+@linear_util.transformation2
+def _unpinned(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with own_tracebacks():
+        return fun(*args, **kwargs)
+
+
 def is_backward(eqn: core.JaxprEqn) -> bool:
     """Whether an equation belongs to a backward pass that was taken in its own scope."""
     return any(
@@ -103,27 +148,189 @@ def is_backward(eqn: core.JaxprEqn) -> bool:
     )
 
 
-def without_prints(effects: Any) -> Any:
-    """A set of effects, less those of `jax.debug`."""
-    prints = ("DebugEffect", "OrderedDebugEffect")
-    return type(effects)(e for e in effects if type(e).__name__ not in prints)
+def is_derived(eqn: core.JaxprEqn) -> bool:
+    """Whether an equation was made while a derivative was taken in its own scope."""
+    return "jvp(" in str(eqn.source_info.name_stack)
 
 
-def forget_forward_rule(eqn: core.JaxprEqn) -> None:
-    """Empties the memo of a `custom_vjp` equation's forward rule.
+@contextlib.contextmanager
+def tracing_rule(eqn: core.JaxprEqn) -> Iterator[None]:
+    """Prepares a `custom_vjp` equation for a trace of its rule, outside any real derivative."""
+    memo = _cells(getattr(eqn.params.get("fwd_jaxpr_thunk"), "f", None))
+    # From JAX 0.12 the rule may not close over a value of the trace that recorded the equation.
+    # We know those values, and supply them.
+    recorder = _cells(memo["fn"].cell_contents).get("self") if "fn" in memo else None
+    trace = recorder and recorder.cell_contents
+    if recorder:
+        recorder.cell_contents = types.SimpleNamespace(requires_low=trace.requires_low)
+    # Before JAX 0.12 it keeps a trace for each set of perturbed operands, but the structure of the
+    # residuals only for the latest. An earlier trace must not be served with that.
+    traces = memo["cells"].cell_contents if "cells" in memo and has_symbolic_zeros(eqn) else {}
+    traces.clear()
+    try:
+        yield
+    finally:
+        traces.clear()
+        if recorder:
+            recorder.cell_contents = trace
 
-    JAX keeps a trace for each set of perturbed operands, but the structure of the residuals only
-    for the latest. An earlier trace must not be served with that.
-    """
-    memoized = getattr(eqn.params.get("fwd_jaxpr_thunk"), "f", None)
-    for cell in getattr(memoized, "__closure__", None) or ():
-        if isinstance(cell.cell_contents, dict):
-            cell.cell_contents.clear()
+
+def _cells(fun: Any) -> dict[str, Any]:
+    if not isinstance(fun, types.FunctionType):
+        return {}
+    return dict(zip(fun.__code__.co_freevars, fun.__closure__ or (), strict=True))
 
 
-def check_vma(enabled: bool) -> AbstractContextManager[Any]:
-    """The context that `shard_map`'s option of this name sets for its body."""
-    return _config._check_vma(enabled)
+def has_symbolic_zeros(eqn: core.JaxprEqn, default: bool = False) -> bool:
+    """Whether an equation's rule can tell a symbolic zero from an array of zeros."""
+    return bool(settings(eqn).get("symbolic_zeros", default))
+
+
+def settings(eqn: core.JaxprEqn) -> dict[str, Any]:
+    """An equation's parameters. A high-level primitive holds its own."""
+    return _high_level(eqn).params if eqn.primitive is P.call_hi_primitive else eqn.params
+
+
+def _high_level(eqn: core.JaxprEqn) -> Any:
+    prim = eqn.params["_prim"]
+    while type(prim).__name__ == "VmapOf":
+        prim = prim.prim
+    return prim
+
+
+# What the flags `jax_remat3`, `jax_custom_jvp3` and `jax_custom_vjp3` make of JAX's own constructs,
+# and the classic primitive that does the same.
+_HIGH_LEVEL = {
+    "RematTraced": P.remat2,
+    "CheckpointName": P.name,
+    "CheckpointNameFwd": P.name,
+    "CustomJVPTraced": P.custom_jvp_call,
+    "CustomVJPTraced": P.custom_vjp_call,
+    "OptRemat": P.remat_opt,
+    "_RootLinearMap": P.closed_call,
+}
+
+
+def classic(eqn: core.JaxprEqn) -> core.Primitive:
+    """The primitive that an equation acts as. A high-level one may be a call or have a rule."""
+    if eqn.primitive is P.call_hi_primitive_linearized:
+        return P.custom_lin
+    if eqn.primitive is not P.call_hi_primitive:
+        return eqn.primitive
+    kind = type(_high_level(eqn))
+    if kind.__name__ in _HIGH_LEVEL:
+        return _HIGH_LEVEL[kind.__name__]
+    has_jvp, has_vjp = (_defines(kind, rule) for rule in ("jvp", "vjp_fwd"))
+    return P.custom_vjp_call if has_vjp and not has_jvp else P.custom_jvp_call
+
+
+def _defines(kind: type, method: str) -> bool:
+    return any(method in vars(base) for base in kind.__mro__[:-2])
+
+
+def is_plain_rule(eqn: core.JaxprEqn) -> bool:
+    """Whether a function's rule does nothing that a new `custom_jvp` or `custom_vjp` cannot."""
+    if eqn.primitive is not P.call_hi_primitive:
+        return not eqn.params.get("with_logs")
+    prim = _high_level(eqn)
+    if type(prim).__name__ in _HIGH_LEVEL:
+        return not any(map(prim.params.get, ("with_logs", "bwd_accums", "remat_rules")))
+    # Reverse mode may have a rule of its own, beside that of forward mode.
+    return not _defines(type(prim), "jvp") or type(prim).vjp_fwd.__module__ == _hijax.__name__
+
+
+def code(eqn: core.JaxprEqn) -> Any:
+    """The jaxpr that a call, or a function with a rule, runs on its operands."""
+    if eqn.primitive is not P.call_hi_primitive:
+        names = ("jaxpr", "call_jaxpr", "call", "fwd_jaxpr", "callee")
+        return next(eqn.params[name] for name in names if name in eqn.params)
+    prim = eqn.params["_prim"]
+    if type(prim).__name__ == "RematTraced":
+        return prim.jaxpr
+    with eqn.ctx.manager:
+        expand = jax.make_jaxpr(lambda *xs: eqn.primitive.to_lojax(*xs, **eqn.params))
+        return expand(*(x.aval for x in eqn.invars))
+
+
+def function_info(eqn: core.JaxprEqn, jaxpr: Any) -> tuple[str, str | None, int]:
+    """The name, file and line of the function that an equation runs as `jaxpr`."""
+    if eqn.primitive is P.call_hi_primitive and "jaxpr" not in settings(eqn):
+        prim = _high_level(eqn)
+        if "traced" not in prim.params:
+            expand = type(prim).expand.__code__
+            return type(prim).__name__, expand.co_filename, expand.co_firstlineno
+        jaxpr = prim.traced.jaxpr
+    # JAX's own reading of this text ends the name at its first space.
+    name, _, place = open_jaxpr(jaxpr)[0].debug_info.func_src_info.partition(" at ")
+    file, _, line = place.rpartition(":")
+    return (name, file, int(line)) if line.isdigit() else (name, None, 0)
+
+
+def rule_files(eqn: core.JaxprEqn) -> list[str | None]:
+    """The files that hold the functions of a custom rule, with `None` for one that is hidden."""
+    if eqn.primitive is P.call_hi_primitive:
+        return [None] * ("traced" in settings(eqn))
+    infos = (p.debug_info for p in eqn.params.values() if hasattr(p, "debug_info"))
+    # `defjvps` and `custom_gradient` wrap a rule in functions of this file.
+    wrappers = jax.custom_gradient.__code__.co_filename
+    return [None if info.func_filename == wrappers else info.func_filename for info in infos]
+
+
+def closed_over(eqn: core.JaxprEqn) -> int:
+    """How many leading operands are values that a function closes over, which its rule ignores."""
+    if eqn.primitive is P.call_hi_primitive and "traced" in settings(eqn):
+        avals = _high_level(eqn).in_avals
+        return len(jax.tree.leaves(avals[0])) if hasattr(_hijax, "HiPrim") else 0
+    return sum(eqn.params.get(name, 0) for name in ("num_consts", "num_callee_consts", "num_res"))
+
+
+def call_as(eqn: core.JaxprEqn, fun: Callable[[], list[Any]]) -> list[Any]:
+    """Calls `fun` with the settings of a `compute_on` or `xla_metadata_call` equation."""
+    with _compute_on.extend_compute_type(eqn.params.get("compute_type")):
+        jaxpr, consts = _partial_eval.separate_consts(jax.make_jaxpr(fun)())
+    return eqn.primitive.bind(*consts, **{**eqn.params, "jaxpr": jaxpr})
+
+
+def solve_as(eqn: core.JaxprEqn, funs: Sequence[Callable[..., Any]], b: list[Any]) -> list[Any]:
+    """A `custom_linear_solve` equation with a function in the place of each jaxpr that it has."""
+    traces = (_partial_eval.separate_consts(jax.make_jaxpr(fun)(*b)) for fun in funs)
+    old = eqn.params["jaxprs"]
+    jaxprs, consts = zip(*((None, []) if x is None else next(traces) for x in old), strict=True)
+    operands = [x for group in consts for x in group]
+    lengths = old._make(map(len, consts))
+    return eqn.primitive.bind(*operands, *b, const_lengths=lengths, jaxprs=old._make(jaxprs))
+
+
+@contextlib.contextmanager
+def in_shard_map(eqn: core.JaxprEqn) -> Iterator[None]:
+    """The context in which a `shard_map` equation traces its body."""
+    mesh, axes = eqn.params["mesh"].abstract_mesh, eqn.params["newly_manual_axes"]
+    manual = mesh.update_axis_types(dict.fromkeys(axes, jax.sharding.AxisType.Manual))
+    with (
+        jax.sharding.use_abstract_mesh(manual),
+        _core.extend_axis_env_nd([(name, mesh.shape[name]) for name in axes]),
+        _config._check_vma(eqn.params["check_vma"]),
+    ):
+        yield
+
+
+def staged_constants() -> dict[core.Var, Any]:
+    """The constants of the jaxpr that is being traced, with those that no equation reads."""
+    return dict(_core.trace_ctx.trace.frame.constvar_to_val)
+
+
+def staged_atom(x: Any) -> Any:
+    """The variable or literal for which a tracer stands in its jaxpr, or else `None`."""
+    return x.val if isinstance(x, _partial_eval.DynamicJaxprTracer) else None
+
+
+def derivative_order() -> int:
+    """How many derivatives are being taken, within the innermost `jit` or loop."""
+    trace, order = _core.trace_ctx.trace, 0
+    while trace is not None:
+        order += isinstance(trace, _ad.JVPTrace | _ad.LinearizeTrace)
+        trace = getattr(trace, "parent_trace", None)
+    return order
 
 
 def checks_vma() -> bool:
@@ -248,15 +455,78 @@ def before_backends_start(prepare: Callable[[], None]) -> None:
         _xla_bridge.backends = prepare_and_start
 
 
-def with_equations(jaxpr: Any, eqns: list[core.JaxprEqn], effects: Any) -> Any:
-    """An open or closed jaxpr with other equations, and the same variables and constants."""
-    if isinstance(jaxpr, core.Jaxpr):
-        return jaxpr.replace(eqns=eqns, effects=effects)
-    return jaxpr.replace(jaxpr=jaxpr.jaxpr.replace(eqns=eqns, effects=effects))
+def with_silent_equations(jaxpr: Any, eqns: list[core.JaxprEqn]) -> Any:
+    """An open or closed jaxpr with other equations, none of which prints."""
+    inner = open_jaxpr(jaxpr)[0]
+    inner = inner.replace(eqns=eqns, effects=_without_prints(inner.effects))
+    return inner if isinstance(jaxpr, core.Jaxpr) else jaxpr.replace(jaxpr=inner)
+
+
+def with_jaxprs(eqn: core.JaxprEqn, silence: Callable[[Any], Any]) -> core.JaxprEqn:
+    """An equation with `silence(jaxpr)` for each jaxpr that it holds, which leaves no prints."""
+
+    def changed(value: Any) -> Any:
+        if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
+            return silence(value)
+        if isinstance(value, tuple):
+            items = list(map(changed, value))
+            is_same = all(new is old for new, old in zip(items, value, strict=True))
+            return value if is_same else getattr(value, "_make", tuple)(items)
+        if isinstance(value, jax.stages.Traced):
+            value = copy.copy(value)
+            value._params, value._lojax = {**value._params, "jaxpr": silence(value.jaxpr)}, None
+        elif type(value).__name__ in _HIGH_LEVEL:
+            value = copy.copy(value)
+            value.params = {name: changed(x) for name, x in value.params.items()}
+            vars(value).update(
+                value.params, effects=_without_prints(getattr(value, "effects", set()))
+            )
+        return value
+
+    params = {name: changed(value) for name, value in eqn.params.items()}
+    return eqn.replace(params=params, effects=_without_prints(eqn.effects))
+
+
+def _without_prints(effects: Any) -> Any:
+    prints = ("DebugEffect", "OrderedDebugEffect")
+    return type(effects)(e for e in effects if type(e).__name__ not in prints)
+
+
+def without_donation(eqn: core.JaxprEqn) -> core.JaxprEqn:
+    """The same equation, which leaves its operands intact."""
+    params = dict(eqn.params)
+    if "donated_invars" in params:
+        params["donated_invars"] = (False,) * len(params["donated_invars"])
+    elif eqn.primitive is P.device_put:
+        kinds = params["copy_semantics"]
+        params["copy_semantics"] = tuple(
+            type(kind).ALWAYS_COPY if kind.name == "DONATE_INPUT" else kind for kind in kinds
+        )
+    return eqn.replace(params=params)
+
+
+# The public module that users know JAX's and optax's files by.
+PUBLIC_MODULES = {
+    r"jax/_src/numpy/linalg": "jnp.linalg",
+    r"jax/_src/numpy/(?!ufunc_api|vectorize|util)": "jnp",
+    r"jax/_src/nn/": "jax.nn",
+    r"jax/_src/ops/special": "jax.nn",
+    r"jax/_src/scipy/stats/(\w+)": r"jax.scipy.stats.\1",
+    r"jax/_src/scipy/(\w+)": r"jax.scipy.\1",
+    r"jax/_src/random": "jax.random",
+    r"/optax/": "optax",
+}
+# Functions in those files that only pass a call on.
+WRAPPERS = ("op", "deferring_binary_op", "wrapped", "wrapper", "meth", "rewriting_take")
+# The functions that make a gather or a scatter of a dynamic slice.
+SLICING = {
+    *("dynamic_slice", "_dynamic_slice_batching_rule"),
+    *("dynamic_update_slice", "_dynamic_update_slice_batching_rule"),
+}
+# The name that a function made by `jax.custom_gradient` has.
+CUSTOM_GRADIENT = "wrapped_fun"
 
 
 def without_refs(closed: Any) -> Any:
     """A closed jaxpr that takes values for refs, and returns their last values after its own."""
-    from jax._src.state.discharge import discharge_state
-
-    return discharge_state(closed)
+    return _discharge_state(closed, lower=False)

@@ -1,4 +1,4 @@
-"""Whose code a frame runs, and which of the user's lines an equation came from."""
+"""Whose code a frame runs, and which of the user's lines a step came from."""
 
 import enum
 import functools
@@ -9,11 +9,9 @@ import os
 import sysconfig
 from collections.abc import Iterator
 from types import CodeType, FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from jax.extend import core
-
-from jaxdiff._core.walk import Scope
+from jaxdiff._core.ir import Scope, Step
 
 
 class Author(enum.Enum):
@@ -80,6 +78,18 @@ def author_of(code: CodeType) -> Author:
     return author_of_file(code.co_filename)
 
 
+def unwrapped(fun: Any) -> Any:
+    while isinstance(fun := inspect.unwrap(fun), functools.partial):
+        fun = fun.func
+    return fun
+
+
+def code_of(fun: Any) -> CodeType | None:
+    """The code of a Python callable, beneath any wrappers."""
+    fun = unwrapped(fun)
+    return getattr(fun, "__code__", None) or getattr(type(fun).__call__, "__code__", None)
+
+
 def is_installed(file: str) -> bool:
     """Whether a file belongs to an installed package, which the user would rather not edit."""
     return "site-packages" in file or "dist-packages" in file
@@ -100,40 +110,44 @@ def calling_line() -> Location | None:
     return None if frame is None else Location.of(frame)
 
 
-def user_lines(eqn: core.JaxprEqn | None, scope: Scope | None) -> Iterator[Location]:
-    """The user's lines that led to an equation of `scope`, innermost first.
+def user_frames(step: Step) -> Iterator[tuple[CodeType, int]]:
+    """The user's code, and the offset in it, of each frame that led to a step, innermost first."""
+    traceback = step.source_info.traceback
+    frames = () if traceback is None else zip(*traceback.raw_frames(), strict=True)
+    return (frame for frame in frames if author_of(frame[0]) is Author.USER)
 
-    An equation's traceback ends at the nearest `jit`, so the enclosing equations supply the rest.
-    """
+
+def callers(step: Step | None, scope: Scope | None) -> Iterator[Step]:
+    """A step of `scope`, and then those around it. A traceback ends at the nearest `jit`."""
     while True:
-        traceback = None if eqn is None else eqn.source_info.traceback
-        if traceback is not None:
-            for code, offset in zip(*traceback.raw_frames(), strict=True):
-                if author_of(code) is Author.USER:
-                    line = traceback.code_addr2line(code, offset)
-                    yield Location(code.co_filename, line, code.co_name)
+        if step is not None:
+            yield step
         if scope is None:
             return
-        eqn, scope = scope.caller, scope.parent
+        step, scope = scope.caller, scope.parent
 
 
-def locate(eqn: core.JaxprEqn | None, scope: Scope | None) -> Location | None:
-    """The user's line that made an equation of `scope`, outside installed packages if possible."""
-    own = (line for line in user_lines(eqn, scope) if not is_installed(line.file))
-    return next(own, None) or next(user_lines(eqn, scope), None)
+def user_lines(step: Step | None, scope: Scope | None) -> Iterator[Location]:
+    """The user's lines that led to a step of `scope`, innermost first."""
+    for caller in callers(step, scope):
+        for code, offset in user_frames(caller):
+            line = caller.source_info.traceback.code_addr2line(code, offset)
+            yield Location(code.co_filename, line, code.co_name)
 
 
-def library_calls(eqn: core.JaxprEqn | None, scope: Scope | None) -> Iterator[CodeType]:
-    """The library functions between an equation and the user's nearest line, innermost first."""
-    while True:
-        traceback = None if eqn is None else eqn.source_info.traceback
-        codes: list[CodeType] = [] if traceback is None else traceback.raw_frames()[0]
-        for code in codes:
+def locate(step: Step | None, scope: Scope | None) -> Location | None:
+    """The user's line that made a step of `scope`, outside installed packages if possible."""
+    own = (line for line in user_lines(step, scope) if not is_installed(line.file))
+    return next(own, None) or next(user_lines(step, scope), None)
+
+
+def library_calls(step: Step | None, scope: Scope | None) -> Iterator[CodeType]:
+    """The library functions between a step and the user's nearest line, innermost first."""
+    for caller in callers(step, scope):
+        traceback = caller.source_info.traceback
+        for code in [] if traceback is None else traceback.raw_frames()[0]:
             author = author_of(code)
             if author is Author.USER:
                 return
             if author is Author.LIBRARY:
                 yield code
-        if scope is None:
-            return
-        eqn, scope = scope.caller, scope.parent

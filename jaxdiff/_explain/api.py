@@ -12,9 +12,9 @@ from jaxdiff._core.depth import within_recursion_limit
 from jaxdiff._core.report import Finding, Report, at
 from jaxdiff._core.source import calling_line
 from jaxdiff._explain.errors import errors
+from jaxdiff._explain.execution import is_finite
 from jaxdiff._explain.findings import Cause, GradientReport
-from jaxdiff._explain.frames import is_finite
-from jaxdiff._explain.program import Program
+from jaxdiff._explain.loss import Loss
 from jaxdiff._explain.remedy import with_remedy
 from jaxdiff._explain.suspects import warnings
 
@@ -68,7 +68,7 @@ def explain(
             jax.transfer_guard("allow"),
             within_recursion_limit("explain"),
         ):
-            found = _findings(Program(fun, positions, has_aux, args, kwargs))
+            found = _findings(Loss(fun, positions, has_aux, args, kwargs))
         # A library function, given as it is, has no line of the user's but this call.
         here = at(calling_line())
         return GradientReport(
@@ -78,20 +78,20 @@ def explain(
     return explained
 
 
-def _findings(program: Program) -> list[Finding]:
-    faults, results = errors(program)
-    if program.refusal is not None:
+def _findings(loss: Loss) -> list[Finding]:
+    faults, results = errors(loss)
+    if loss.refusal is not None:
         hint = "The `blockers` of jaxdiff.plan, for the same call, name the line and the fix."
         if not faults:
-            program.refusal.add_note(f"explain: JAX cannot differentiate this function. {hint}")
-            raise program.refusal
-        message = f"JAX cannot take the gradient at all: {program.refusal}"
+            loss.refusal.add_note(f"explain: JAX cannot differentiate this function. {hint}")
+            raise loss.refusal
+        message = f"JAX cannot take the gradient at all: {loss.refusal}"
         return [*faults, Cause("not_differentiable", message, hint).finding()]
     finite = is_finite(results[0])
     # Whether a flagged entry matters is judged by the value, so that must be a number.
-    suspects = warnings(program) if finite else []
+    suspects = warnings(loss) if finite else []
     # At a point patch `safe` gives a finite gradient, and a wrong one.
     if faults and finite and not any(f.kind == "point_patch" for f in suspects):
-        faults = with_remedy(program, faults)
+        faults = with_remedy(loss, faults)
     tied = {(f.file, f.line) for f in faults if f.kind == "tied_eigenvalues"}
     return faults + [f for f in suspects if (f.file, f.line) not in tied]

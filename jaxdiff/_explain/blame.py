@@ -5,20 +5,21 @@ import itertools
 from typing import Any
 
 import numpy as np
-from jax.extend import core
 
+from jaxdiff._core import compat
+from jaxdiff._core.compat import P
+from jaxdiff._core.custom import Custom
+from jaxdiff._core.ir import Step
 from jaxdiff._core.report import Finding
 from jaxdiff._core.source import Location, user_lines
-from jaxdiff._core.walk import Scope
 from jaxdiff._explain import causes, names, sources
-from jaxdiff._explain.discards import PASSIVE, as_discarded, discard
+from jaxdiff._explain.discards import Discards, as_discarded
+from jaxdiff._explain.execution import Entry, Execution, can_enter, is_loop
 from jaxdiff._explain.findings import Cause
-from jaxdiff._explain.frames import CALLS, LOOPS, RULES, Entry, Frame
 from jaxdiff._explain.loops import INF, NAN, grade
-from jaxdiff._explain.origins import NESTING, SPECTRAL, Origins, in_backward, steep_twin
-from jaxdiff._explain.program import Program
+from jaxdiff._explain.loss import Loss
+from jaxdiff._explain.origins import Origins, in_backward, singular_twin
 from jaxdiff._explain.trail import bad_source, trail, zero_source
-from jaxdiff._rule.traced import is_inexact
 
 COMPILED = Cause(
     "nonfinite_result",
@@ -43,111 +44,124 @@ _FILLERS = ("", "jnp.where", "jnp.select", "jnp.full", "jnp.full_like", "jnp.pad
 class Blame:
     """Reads trails through the gradient's program against the loss's own."""
 
-    def __init__(self, program: Program) -> None:
-        self._paths = program.paths
-        self._origins = Origins(program)
+    def __init__(self, loss: Loss) -> None:
+        self._paths = loss.paths
+        self._origins = Origins(loss)
+        self._discards = Discards(self._origins.forward, loss.moving)
 
     def finding(self, path: list[Entry], *, in_value: bool) -> Finding:
         """`path` runs from an output back to its origin."""
         path = _through_absorbed_overflow(path)
-        found = self._of_given(path) if path[-1].eqn is None else self._of_computed(path)
+        found = self._of_computed(path) if path[-1].is_computed else self._of_given(path)
         birth = _birth(path)
         if birth is not None and found.phase == "forward" and in_value:
             where = _elsewhere(birth, found)
             found = _noting(found, f"It becomes NaN{where}.") if where else found
-        # Within a decomposition's derivative, zeros of every sort meet the one bad entry.
-        if found.operation in sources.MATRIX_OPS:
+        entry = self._in_loss(path)
+        if entry is None or (discard := self._discards.discarding(entry)) is None:
             return found
-        if (dropped := discard(path, self._origins, steep=found.phase == "backward")) is None:
-            return found
-        product, cause = dropped
-        if in_value and not in_backward(product):
-            where = _elsewhere(product, found)
-            return _noting(found, f"Multiplying by a mask{where} does not remove it.")
-        return as_discarded(found, _elsewhere(cause, found))
+        if not in_value or in_backward(discard):
+            return as_discarded(found, _elsewhere(discard, found))
+        note = f"Multiplying by a mask{_elsewhere(discard, found)} does not remove it."
+        return found if discard.record.flat else _noting(found, note)
+
+    def _in_loss(self, path: list[Entry]) -> Entry | None:
+        """The entry of the loss's own execution at which a trail began, if there is just one."""
+        if not path[-1].is_computed and (given := self._origins.given(path[-1])) is not None:
+            return given
+        while path and (not path[-1].is_computed or (site := self._origins.site(path[-1])) is None):
+            path = path[:-1]
+        # Within a decomposition's derivative, all entries meet.
+        if not path or site is None or site[1].record.on_matrices:
+            return None
+        return self._origins.entry(path, *site)
 
     def _of_given(self, path: list[Entry]) -> Finding:
         """The trail ends at an argument or a constant."""
-        origin, steps, birth = path[-1], path[-2::-1], _birth(path)
-        value, position = causes.show(origin), origin.position
-        leaf = None if position is None else self._paths[position[1]]
-        used = next((step for step in steps if step.op not in PASSIVE), None)
+        origin, links, birth = path[-1], path[-2::-1], _birth(path)
+        value = causes.show(origin)
+        leaf = None if origin.is_constant else self._paths[origin.node.position]
+        used = next((link for link in links if not link.record.moves), None)
         if origin.grade == INF and birth is not None and causes.is_empty_row(birth):
             return _at(birth, causes.EMPTY_ROW)
-        if leaf is not None or np.size(origin.frame[origin.atom]) > 1:
+        if leaf is not None or np.size(origin.execution[origin.node]) > 1:
             what = leaf or "an array that the function closes over"
             where = f" at {list(origin.at)}" if origin.at else ""
             cause = Cause(
                 "nonfinite_input",
                 f"non-finite input: {what} holds {value}{where}.",
-                "Find the step that made it, or if it marks missing data, replace it before any "
+                "Find the link that made it, or if it marks missing data, replace it before any "
                 "arithmetic: jnp.where(mask, x, 0).",
             )
-            reader = used or (steps[0] if steps else None)
+            reader = used or (links[0] if links else None)
             return cause.finding(path=leaf) if reader is None else _at(reader, cause, path=leaf)
-        if not steps:
+        if not links:
             message = f"the function returns the constant {value}."
             return Cause("nonfinite_input", message, "Return a finite value.").finding()
-        if used is not None and origin.grade == INF and used.op in ("reduce_max", "reduce_min"):
+        if (
+            used is not None
+            and origin.grade == INF
+            and used.primitive in (P.reduce_max, P.reduce_min)
+        ):
             hint = "Use jaxdiff.masked.max or min, with `empty` for this case."
             message = f"a mask selects nothing, so the extreme of what is left is {value}."
             return _at(used, Cause("empty_mask", message, hint))
-        chosen = itertools.takewhile(lambda step: step.op in PASSIVE, steps)
-        reader = next((step for step in chosen if step.op == "select_n"), steps[0])
+        chosen = itertools.takewhile(lambda link: link.record.moves, links)
+        reader = next((link for link in chosen if link.primitive is P.select_n), links[0])
         if origin.grade == INF and birth is not None:
-            where = names.other_line(reader.equation, reader.frame.scope, _place(birth))
-            message = f"the constant {value}{where} enters {birth.op}, which gives NaN."
+            where = names.other_line(reader.step, reader.scope, _place(birth))
+            message = f"the constant {value}{where} enters {birth.step.primitive}, which gives NaN."
             hint = "Select with jnp.where instead of computing with an infinite entry."
             return _at(birth, Cause("nonfinite_input", message, hint))
         site = self._origins.site(reader)
-        if site is not None and site[1].primitive.name in RULES:
+        if site is not None and isinstance(site[1].control, Custom):
             return self._of_rule(reader, *site, _of_constant(reader, value, site))
         return _at(reader, _of_constant(reader, value, None))
 
     def _of_computed(self, path: list[Entry]) -> Finding:
         origin = path[-1]
-        if origin.op in LOOPS:
+        if is_loop(origin.step):
             return _at(origin, _LOST)
-        if origin.op in NESTING:
+        if can_enter(origin.step):
             return _at(origin, COMPILED)
         if (site := self._origins.site(origin)) is None:
             return _at(origin, causes.of_value(origin))
-        if site[1].primitive.name in RULES:
-            if (steep := steep_twin(origin)) is not None:  # The rule only calls on JAX's own.
-                return self._of_rule(steep, *site, causes.of_slope(steep, origin), sound=True)
+        if isinstance(site[1].control, Custom):
+            if (twin := singular_twin(origin)) is not None:  # The rule only calls on JAX's own.
+                return self._of_rule(twin, *site, causes.of_slope(twin, origin), sound=True)
             function = names.called(site[1], site[0].scope)
-            if origin.op == "custom_linear_solve" and function == _FIXED_POINT:
+            if origin.primitive is P.custom_linear_solve and function == _FIXED_POINT:
                 return self._of_rule(origin, *site, _NOT_CONVERGED)
             return self._of_rule(origin, *site, causes.of_value(origin))
         entry = self._origins.entry(path, *site)
-        if entry.grade >= INF and (steep := steep_twin(entry)) is not None and steep != entry:
-            found = _at(steep, causes.of_slope(steep, entry), phase="backward")
+        if entry.grade >= INF and (twin := singular_twin(entry)) is not None and twin != entry:
+            found = _at(twin, causes.of_slope(twin, entry), phase="backward")
             return _noting(found, "The function takes this derivative itself.")
         if entry.grade >= INF and bad_source(entry) is None:
             return _at(entry, causes.of_value(entry))
         return _at(entry, causes.of_slope(entry, origin), phase="backward")
 
     def _of_rule(
-        self, origin: Entry, frame: Frame, call: core.JaxprEqn, cause: Cause, *, sound: bool = False
+        self, origin: Entry, execution: Execution, call: Step, cause: Cause, *, sound: bool = False
     ) -> Finding:
         """The fault lies in code that a derivative rule ran, of which the loss has no trace."""
-        site = names.place(call, frame.scope)
-        results = [np.asarray(frame[var]) for var in call.outvars if is_inexact(var.aval)]
-        in_function = any(eqn.primitive.name in RULES for eqn in origin.frame.callers())
+        site = names.place(call, execution.scope)
+        results = [np.asarray(execution[y]) for y in call.results if y.is_inexact]
+        in_function = any(isinstance(step.control, Custom) for step in origin.execution.callers())
         forward = any((grade(x) >= INF).any() for x in results) and (
             in_function or not in_backward(origin)
         )
         phase = "forward" if forward else "backward"
-        outside = set(user_lines(call, frame.scope))
-        lines = user_lines(origin.eqn, origin.frame.scope)
+        outside = set(user_lines(call, execution.scope))
+        lines = user_lines(origin.step, origin.scope)
         inside = list(itertools.takewhile(lambda line: line not in outside, lines))
         if not inside:  # The rule is a library's.
-            function = names.called(call, frame.scope)
-            return _at(origin, cause, function, phase=phase, **site, iteration=frame.rows())
-        if not (forward or sound) and names.has_users_rule(call, frame.scope):
-            function = Scope.of(call.params[CALLS[call.primitive.name]]).jaxpr.debug_info.func_name
-            name = getattr(call.params.get("rule"), "name", function)
-            of = "" if name == "wrapped_fun" else f" of `{name}`"  # `custom_gradient` hides it.
+            function = names.called(call, execution.scope)
+            return _at(origin, cause, function, phase=phase, **site, iteration=execution.rows())
+        if not (forward or sound) and names.has_users_rule(call, execution.scope):
+            assert isinstance(call.control, Custom)
+            name = call.control.function(call)[0]
+            of = "" if name == compat.CUSTOM_GRADIENT else f" of `{name}`"
             cause = Cause(
                 "custom_rule",
                 f"the derivative rule{of} fails: {cause.message}",
@@ -163,39 +177,39 @@ class Blame:
 
 
 def _at(entry: Entry, cause: Cause, function: str | None = None, /, **fields: Any) -> Finding:
-    function = function or names.called(entry.equation, entry.frame.scope)
-    if function is not None and not names.is_alias(function, entry.op):
+    function = function or names.called(entry.step, entry.scope)
+    if function is not None and not names.is_alias(function, entry.step.primitive.name):
         cause = cause._replace(message=f"in {function}, {cause.message}")
     index, operands = entry.at, tuple(x.value.item() for x in sources.operands(entry))
-    if entry.op in SPECTRAL:
+    if causes.is_spectral(entry):
         index, operands = _closest_pair(entry)
     known = {
         **_place(entry),
-        "operation": entry.op,
+        "operation": entry.step.primitive.name,
         "phase": "forward",
         "index": index,
         "operands": operands,
-        "iteration": entry.frame.rows(),
+        "iteration": entry.execution.rows(),
     }
     return cause.finding(**(known | fields))
 
 
 def _through_absorbed_overflow(path: list[Entry]) -> list[Entry]:
     """Follows on where the fault is a zero that is really 1 / inf, and that inf an overflow."""
-    if path[-1].eqn is None or (zero := causes.vanishing(path[-1])) is None:
+    if not path[-1].is_computed or (zero := causes.vanishing(path[-1])) is None:
         return path
     *_, last = trail(zero, zero_source)
     for operand in sources.operands(last):
         if operand.grade == INF:
             earlier = list(trail(operand, bad_source))
-            if earlier[-1].eqn is not None and causes.of_value(earlier[-1]).kind == "overflow":
+            if earlier[-1].is_computed and causes.of_value(earlier[-1]).kind == "overflow":
                 return path + earlier
     return path
 
 
-def _of_constant(reader: Entry, value: str, rule: tuple[Frame, core.JaxprEqn] | None) -> Cause:
+def _of_constant(reader: Entry, value: str, rule: tuple[Execution, Step] | None) -> Cause:
     """Libraries answer with a NaN of their own where they have no result."""
-    function = names.called(reader.equation, reader.frame.scope) or ""
+    function = names.called(reader.step, reader.scope) or ""
     if rule is not None:
         function = names.called(rule[1], rule[0].scope) or function
     if function.startswith("jaxdiff.masked.take"):
@@ -204,7 +218,7 @@ def _of_constant(reader: Entry, value: str, rule: tuple[Frame, core.JaxprEqn] | 
         return _NOT_CONVERGED
     if function in causes.SOLVERS:
         return causes.SINGULAR
-    if function not in _FILLERS and not names.is_alias(function, reader.op):
+    if function not in _FILLERS and not names.is_alias(function, reader.step.primitive.name):
         message = f"domain error: the result for these operands is {value}."
         return Cause("domain_error", message, f"Keep the operands within the domain of {function}.")
     hint = "Use a finite constant, or keep this entry from reaching the result."
@@ -213,10 +227,10 @@ def _of_constant(reader: Entry, value: str, rule: tuple[Frame, core.JaxprEqn] | 
 
 def _closest_pair(entry: Entry) -> tuple[tuple[int, ...], tuple[complex, ...]]:
     """The place of the first of two eigenvalues or singular values, and both of them."""
-    values = np.asarray(entry.frame[entry.equation.outvars[entry.op == "eigh"]])
+    values = np.asarray(entry.execution[entry.step.results[entry.primitive is P.eigh]])
     gaps = np.abs(values[..., :, None] - values[..., None, :])
     gaps[..., np.eye(values.shape[-1], dtype=bool)] = np.inf
-    if entry.op == "svd" and gaps.min() > 0:
+    if entry.primitive is P.svd and gaps.min() > 0:
         at = sources.unravel(values.argmin(), values)
         return at, (values[at].item(),)
     pair = sources.unravel(gaps.argmin(), gaps)
@@ -224,9 +238,9 @@ def _closest_pair(entry: Entry) -> tuple[tuple[int, ...], tuple[complex, ...]]:
 
 
 def _birth(path: list[Entry]) -> Entry | None:
-    """The equation that first made a NaN."""
-    first = next((step for step in reversed(path) if step.grade == NAN), None)
-    return first if first is not None and first.eqn is not None else None
+    """The step that first made a NaN."""
+    first = next((link for link in reversed(path) if link.grade == NAN), None)
+    return first if first is not None and first.is_computed else None
 
 
 def _noting(found: Finding, sentence: str) -> Finding:
@@ -235,8 +249,8 @@ def _noting(found: Finding, sentence: str) -> Finding:
 
 def _elsewhere(entry: Entry, found: Finding) -> str:
     blamed = {"file": found.file, "line": found.line}
-    return names.other_line(entry.equation, entry.frame.scope, blamed)
+    return names.other_line(entry.step, entry.scope, blamed)
 
 
 def _place(entry: Entry) -> dict[str, Any]:
-    return names.place(entry.eqn, entry.frame.scope)
+    return names.place(entry.node.step, entry.scope)

@@ -3,13 +3,13 @@
 import jax.numpy as jnp
 import numpy as np
 
+from jaxdiff._core.compat import P
+from jaxdiff._core.primitives import Kind
 from jaxdiff._core.report import number
-from jaxdiff._core.walk import subjaxprs
 from jaxdiff._explain import names, sources, zeros
+from jaxdiff._explain.execution import Entry
 from jaxdiff._explain.findings import Cause
-from jaxdiff._explain.frames import Entry, aval
 from jaxdiff._explain.loops import INF, ZERO
-from jaxdiff._explain.origins import SPECTRAL
 from jaxdiff._explain.trail import trail, zero_source
 
 SPECTRAL_HINT = (
@@ -20,26 +20,6 @@ INDEX_HINT = (
     "Correct the index. If it is padding, use jaxdiff.masked.take or take_along_axis with a mask."
 )
 
-_DOMAINS = {
-    "sqrt": "x ≥ 0",
-    "rsqrt": "x > 0",
-    "log": "x > 0",
-    "log2": "x > 0",
-    "log1p": "x > -1",
-    "acos": "|x| ≤ 1",
-    "asin": "|x| ≤ 1",
-    "acosh": "x ≥ 1",
-    "atanh": "|x| < 1",
-    "erf_inv": "|x| < 1",
-    "pow": "a base ≥ 0 or a whole exponent",
-    "lgamma": "x not 0, -1, -2, …",
-    "digamma": "x not 0, -1, -2, …",
-}
-_GROWING = sources.named(
-    """add add_any conv_general_dilated convert_element_type cosh cumprod cumsum div dot_general exp
-    exp2 expm1 fft integer_pow mul pow reduce_precision reduce_prod reduce_sum reduce_window_sum
-    scatter-add sinh square sub"""
-)
 SOLVERS = {f"jnp.linalg.{name}" for name in ("det", "inv", "slogdet", "solve")}
 
 _NORM_HINT = (
@@ -62,28 +42,30 @@ EMPTY_ROW = Cause(
 
 
 def of_value(entry: Entry) -> Cause:
-    """Why an equation made this NaN or infinity."""
-    eqn, met = entry.equation, sources.operands(entry)
-    name, result = eqn.primitive.name, show(entry)
+    """Why a step made this NaN or infinity."""
+    step, met = entry.step, sources.operands(entry)
+    primitive, name, result = step.primitive, step.primitive.name, show(entry)
     if cause := _of_matrix(entry):
         return cause
-    if name in ("gather", "scatter"):
-        message = f"an index is out of range for shape {aval(eqn.invars[0]).shape}, so JAX fills in"
+    if primitive in (P.gather, P.scatter):
+        message = (
+            f"an index is out of range for shape {step.operands[0].aval.shape}, so JAX fills in"
+        )
         return Cause("out_of_range", f"{message} {result}.", INDEX_HINT)
     if (zero := vanishing(entry)) is not None:
         return _of_zero(entry, zero)
-    if name in _DOMAINS and not (name == "pow" and entry.grade == INF):
+    if step.record.domain and not (primitive is P.pow and entry.grade == INF):
         hint = "Correct the operand, or keep it in range"
         hint += {
-            "acos": f". {_ANGLE_HINT}",
-            "sqrt": ". If rounding made it negative, use jaxdiff.cdist or jaxdiff.masked.std.",
-        }.get(name, ", as with jax.nn.softplus or jnp.clip.")
-        message = f"domain error: {_call(entry)} is {result}; it needs {_DOMAINS[name]}."
+            P.acos: f". {_ANGLE_HINT}",
+            P.sqrt: ". If rounding made it negative, use jaxdiff.cdist or jaxdiff.masked.std.",
+        }.get(primitive, ", as with jax.nn.softplus or jnp.clip.")
+        message = f"domain error: {_call(entry)} is {result}; it needs {step.record.domain}."
         return Cause("domain_error", message, hint)
-    if name in _GROWING:
+    if step.record.grows:
         what = _call(entry) if met else name
         return Cause("overflow", f"{what} overflows {_range(entry)}.", _overflow_hint(entry))
-    if eqn.primitive.name in sources.ENTRYWISE:
+    if step.record.kind is Kind.ENTRYWISE:
         hint = "Keep the operands within the function's domain."
         return Cause("domain_error", f"domain error: {_call(entry)} is {result}.", hint)
     return Cause("nonfinite_result", f"{name} returns {result} from finite operands.", _OPAQUE_HINT)
@@ -91,36 +73,38 @@ def of_value(entry: Entry) -> Cause:
 
 def of_slope(entry: Entry, origin: Entry) -> Cause:
     """Why the derivative of a finite entry is not finite. `origin` is where that began."""
-    name, met = entry.op, sources.operands(entry)
+    primitive, name, met = entry.primitive, entry.step.primitive.name, sources.operands(entry)
     if entry.grade >= INF and all(x.grade < INF for x in met):
         return of_value(entry)
-    if name in SPECTRAL:
+    if is_spectral(entry):
         values = (
-            "singular values are equal, or one is 0" if name == "svd" else "eigenvalues are tied"
+            "singular values are equal, or one is 0"
+            if primitive is P.svd
+            else "eigenvalues are tied"
         )
         message = f"two {values}, and the derivative of {name}'s vectors divides by their gap."
         return Cause("tied_eigenvalues", message, SPECTRAL_HINT)
     if cause := _of_matrix(entry):
         return cause
-    if any(subjaxprs(entry.equation)) and name not in _GROWING:
+    if entry.step.control:
         message = f"the backward pass of {name} gives {show(origin)}."
         return Cause("nonfinite_result", message, _OPAQUE_HINT)
-    if name in ("sqrt", "pow", "cbrt") and met and met[0].grade == ZERO:
+    if primitive in (P.sqrt, P.pow, P.cbrt) and met and met[0].grade == ZERO:
         path = zeros.zero_trail(met[0])
-        if name != "cbrt" and zeros.is_norm(path, rooted=True):
+        if primitive is not P.cbrt and zeros.is_norm(path, rooted=True):
             message = (
                 f"a norm is 0{zeros.underflowed(path)}, where its square root has infinite slope."
             )
             return Cause("norm_at_zero", message, _NORM_HINT)
-    if name == "div" and met and origin.op == "integer_pow":
+    if primitive is P.div and met and origin.primitive is P.integer_pow:
         message = f"the derivative of {_call(entry)} squares the divisor, and overflows"
         hint = "Use jaxdiff.divide or jaxdiff.normalize, which never form the square."
         return Cause("overflow", f"{message} {_range(origin)}.", hint)
     if met and (vanishing(origin) is not None or origin.grade != INF):
         slope = "an infinite slope" if origin.grade == INF else "no derivative"
         hint = "Keep the operand away from this point, or give the whole expression its own rule "
-        hint += "with jaxdiff.custom_vjp." + (f" {_ANGLE_HINT}" if name == "acos" else "")
-        hint += " For distances between points, use jaxdiff.cdist." if name == "sqrt" else ""
+        hint += "with jaxdiff.custom_vjp." + (f" {_ANGLE_HINT}" if primitive is P.acos else "")
+        hint += " For distances between points, use jaxdiff.cdist." if primitive is P.sqrt else ""
         return Cause("singular_point", f"{_call(entry)} is finite but has {slope}.", hint)
     hint = (
         "The gradient explodes. Rescale the loss or the inputs, use a wider dtype, or shorten the "
@@ -130,17 +114,21 @@ def of_slope(entry: Entry, origin: Entry) -> Cause:
 
 
 def vanishing(entry: Entry) -> Entry | None:
-    """The zero that an equation divides by, or takes the logarithm of."""
-    name, met = entry.op, sources.operands(entry)
-    if name not in ("div", "rem", "rsqrt", "integer_pow", "pow", "log", "log2") or not met:
+    """The zero that a step divides by, or takes the logarithm of."""
+    primitive, met = entry.primitive, sources.operands(entry)
+    if primitive not in (P.div, P.rem, P.rsqrt, P.integer_pow, P.pow, P.log, P.log2) or not met:
         return None
-    zero = met[1 if name in ("div", "rem") else 0]
+    zero = met[1 if primitive in (P.div, P.rem) else 0]
     return zero if zero.grade == ZERO else None
+
+
+def is_spectral(entry: Entry) -> bool:
+    return entry.record.on_matrices and entry.record.singular
 
 
 def is_empty_row(entry: Entry) -> bool:
     """Whether this is -inf minus -inf, as in a softmax that subtracts the maximum of nothing."""
-    return entry.op == "sub" and all(x.value == -np.inf for x in sources.operands(entry))
+    return entry.primitive is P.sub and all(x.value == -np.inf for x in sources.operands(entry))
 
 
 def show(entry: Entry) -> str:
@@ -149,16 +137,13 @@ def show(entry: Entry) -> str:
 
 def _of_zero(entry: Entry, zero: Entry) -> Cause:
     path = zeros.zero_trail(zero)
-    steps = [step.op for step in path if step.eqn is not None]
-    last, is_log = path[-1], entry.op.startswith("log")
+    last, is_log = path[-1], entry.primitive in (P.log, P.log2)
     event = f"{_call(entry)} is {show(entry)}"
-    if last.op in ("exp", "exp2", "logistic"):
+    if last.primitive in (P.exp, P.exp2, P.logistic):
         operand = sources.operands(last)[0]
         if operand.grade == INF:
             return EMPTY_ROW
-        where = names.other_line(
-            last.equation, last.frame.scope, names.place(entry.eqn, entry.frame.scope)
-        )
+        where = names.other_line(last.step, last.scope, names.place(entry.step, entry.scope))
         return Cause(
             "underflow",
             f"{event}, because {_call(last)} underflows to 0{where}.",
@@ -168,13 +153,13 @@ def _of_zero(entry: Entry, zero: Entry) -> Cause:
         return Cause(
             "norm_at_zero", f"{event}, because a norm is 0{zeros.underflowed(path)}.", _NORM_HINT
         )
-    if last.op in ("cumprod", "integer_pow", "mul", "reduce_prod"):
+    if last.primitive in (P.cumprod, P.integer_pow, P.mul, P.reduce_prod):
         hint = "Add logarithms instead of multiplying, or use a wider dtype."
         return Cause("underflow", f"{event}, because a product underflows to 0.", hint)
-    if last.op == "sub" and any(_made_by(x) == "logistic" for x in sources.operands(last)):
+    if last.primitive is P.sub and any(_made_by(x) is P.logistic for x in sources.operands(last)):
         hint = "For log(1 - sigmoid(x)), write jax.nn.log_sigmoid(-x)."
         return Cause("underflow", f"{event}, because a sigmoid rounds to 1.", hint)
-    if zeros.is_count(path, steps):
+    if zeros.is_count(path):
         ops = "logsumexp" if is_log else "mean, var or segment_mean"
         hint = f"Use jaxdiff.masked.{ops}, where an empty selection has a defined result."
         return Cause("empty_mask", f"{event}, because a mask selects nothing.", hint)
@@ -187,48 +172,50 @@ def _of_zero(entry: Entry, zero: Entry) -> Cause:
     )
 
 
-def _made_by(entry: Entry) -> str:
-    return next(trail(entry, zero_source)).op
+def _made_by(entry: Entry) -> object:
+    return next(trail(entry, zero_source)).primitive
 
 
 def _of_matrix(entry: Entry) -> Cause | None:
-    eqn = entry.equation
-    name = eqn.primitive.name
-    if name == "cholesky":
+    step = entry.step
+    primitive = step.primitive
+    if primitive is P.cholesky:
         hint = "Add a small multiple of the identity, or build the matrix as A Aᴴ plus a diagonal."
         return Cause("singular_matrix", "the matrix of cholesky is not positive definite.", hint)
-    if name == "qr":
+    if primitive is P.qr:
         message = "the matrix of qr is rank-deficient, and its derivative inverts R."
         return Cause("singular_matrix", message, "Use jaxdiff.linalg.qr.")
-    if name in sources.MATRIX_OPS or names.called(eqn, entry.frame.scope) in SOLVERS:
+    if step.record.on_matrices or names.called(step, entry.scope) in SOLVERS:
         return SINGULAR
     return None
 
 
 def _overflow_hint(entry: Entry) -> str:
-    eqn = entry.equation
-    if eqn.primitive.name in ("exp", "exp2", "expm1", "cosh", "sinh"):
+    step = entry.step
+    if step.primitive in (P.exp, P.exp2, P.expm1, P.cosh, P.sinh):
         return (
             "Stay in logarithms (jax.nn.logsumexp, softmax, softplus or sigmoid), or subtract the "
             "maximum first."
         )
-    if zeros.squared_operand(eqn):
+    if step.squared:
         return "For a norm, use jaxdiff.norm or normalize, which scale first. Or use a wider dtype."
     return "Rescale the operands, or use a wider dtype. In a loop, look for an unstable step."
 
 
 def _call(entry: Entry) -> str:
     """An entrywise operation with its operands, such as `log(0)`."""
-    eqn, shown = entry.equation, [show(x) for x in sources.operands(entry)]
-    name = eqn.primitive.name
-    symbols = {"add": "+", "add_any": "+", "sub": "-", "mul": "*", "div": "/", "rem": "%"}
-    if name == "integer_pow":
-        return f"pow({shown[0]}, {eqn.params['y']})"
-    if name == "convert_element_type":
+    step, shown = entry.step, [show(x) for x in sources.operands(entry)]
+    primitive = step.primitive
+    symbols = {P.add: "+", P.add_any: "+", P.sub: "-", P.mul: "*", P.div: "/", P.rem: "%"}
+    if primitive is P.integer_pow:
+        return f"pow({shown[0]}, {step.params['y']})"
+    if primitive is P.convert_element_type:
         return f"the cast of {shown[0]}"
-    return f" {symbols[name]} ".join(shown) if name in symbols else f"{name}({', '.join(shown)})"
+    if primitive in symbols:
+        return f" {symbols[primitive]} ".join(shown)
+    return f"{primitive.name}({', '.join(shown)})"
 
 
 def _range(entry: Entry) -> str:
-    dtype = entry.atom.aval.dtype
+    dtype = entry.node.aval.dtype
     return f"{dtype} (largest value {float(jnp.finfo(dtype).max):.3g})"

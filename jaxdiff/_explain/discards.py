@@ -1,24 +1,22 @@
-"""Tells whether a bad entry was thrown away, and came back only as 0 · NaN."""
+"""Tells whether a bad entry is one that the loss throws away, by the liveness that `safe` uses."""
 
+import bisect
 import dataclasses
-import itertools
-from collections.abc import Iterator
+import functools
+from collections.abc import Sequence
 
+import jax
+import numpy as np
+
+from jaxdiff._core.flat import Builder
+from jaxdiff._core.ir import Node, Step
 from jaxdiff._core.report import Finding
-from jaxdiff._explain import sources
-from jaxdiff._explain.frames import Entry
-from jaxdiff._explain.loops import NAN, ZERO
-from jaxdiff._explain.origins import Origins, in_backward
-from jaxdiff._explain.trail import bad_source, trail, zero_source
-
-PASSIVE = sources.MOVES | {"convert_element_type"}
-
-# In a derivative, these put zeros where the function dropped entries.
-_FILLS = ("select_n", "pad", "scatter", "scatter-add", "dynamic_update_slice", "concatenate")
-_PRODUCTS = ("mul", "div", "dot_general")
-
-# A NaN goes on to meet many zeros. The one that made it matter is among the first.
-_ZEROS_TRIED = 4
+from jaxdiff._explain.execution import Entry, Execution
+from jaxdiff._safe.facts import Extent, Fact, Facts
+from jaxdiff._safe.frame import Frame, Settings, Sweep
+from jaxdiff._safe.masks import ALL, Mask
+from jaxdiff._safe.nested import BackwardLoop
+from jaxdiff._safe.values import Later
 
 _HINT = (
     "Replace the operand before the operation, as in f(jnp.where(mask, x, 1)), or use "
@@ -26,37 +24,86 @@ _HINT = (
 )
 
 
-def discard(path: list[Entry], origins: Origins, *, steep: bool) -> tuple[Entry, Entry] | None:
-    """The first product of a trail with a zero that a discard made, and that discard.
+class _DataToo(Facts):
+    """Follows the entries of data as well, and takes any data of zeros and ones for a mask."""
 
-    `steep` says that the trail began at a slope. Once that has spread over several entries, a zero
-    at one of them proves nothing.
-    """
-    if steep:
-        sizes = [step.atom.aval.size for step in path]
-        spread = [i for i in range(len(path) - 1) if sizes[i] > sizes[i + 1] > 0]
-        path = path[max(spread, default=-1) + 1 :]
-    for product, zero in itertools.islice(_zero_factors(path), _ZEROS_TRIED):
-        fill = None
-        # Further on, a slope meets the operands of other products, and those are only data.
-        weighted = not steep or origins.together(product, path[-1])
-        for step in trail(zero, zero_source):
-            if step.atom.aval.dtype == bool or (weighted and origins.is_mask(step)):
-                return product, product
-            if step.eqn is None:
-                break
-            derived = origins.is_derived(step)
-            if step.op in PASSIVE or step.op in _FILLS:
-                fill = step if derived and step.op in _FILLS else fill
-            elif derived or step.op in _PRODUCTS:
-                fill = None
-            else:  # The loss computed this zero.
-                fill = None
-                break
-        # The zero must be the fill itself, and not data that passed through the same equation.
-        if fill is not None and (step is fill or step.position is None):
-            return product, fill
-    return None
+    def constant(self, node: Node) -> Fact:
+        return _of_data(node, node.constant) if node.shape else super().constant(node)
+
+
+def _of_data(node: Node, value: object, moving: bool = False) -> Fact:
+    if not moving and isinstance(node.aval.dtype, np.dtype):
+        values = np.asarray(value)
+        if values.dtype == bool or (np.any(values == 1) and np.all((values == 0) | (values == 1))):
+            return Fact(is_mask=True)
+    return Fact(Extent.FULL, is_nonlinear=True) if node.is_inexact else Fact()
+
+
+class Discards:
+    """The liveness of one execution of the loss."""
+
+    def __init__(self, root: Execution, moving: Sequence[bool]) -> None:
+        self._root, self._moving = root, moving
+        self._frames: dict[int, Frame] = {}
+
+    def discarding(self, entry: Entry) -> Entry | None:
+        """A result of the step after which an entry can no longer reach the loss, if there is one."""
+        chain = entry.execution.ancestry()
+        if not self._frame(entry.execution).facts[entry.node].varies:
+            return None
+        for depth in reversed(range(len(chain))):
+            steps = chain[depth].scope.program.steps
+            is_dead = functools.partial(self._is_dead, entry, chain[depth:])
+            if is_dead(len(steps)):
+                made = chain[depth + 1].scope.caller if chain[depth + 1 :] else entry.node.step
+                start = 0 if made is None else chain[depth].index(made)
+                step = steps[bisect.bisect_left(range(1, len(steps)), True, start, key=is_dead)]
+                return Entry(chain[depth], step.results[0], ()) if step.results else None
+        return None
+
+    def _is_dead(self, entry: Entry, chain: Sequence[Execution], count: int) -> bool:
+        """Whether the entry is dead, if all is live that `count` steps of `chain[0]` hand on."""
+        program = chain[0].scope.program
+        later = [*(x for step in program.steps[count:] for x in step.operands), *program.outputs]
+        sweep = Sweep(self._frame(chain[0]), program.steps[:count], ((x, ALL) for x in later))
+        for inner in chain[1:]:
+            caller, program = inner.scope.caller, inner.scope.program
+            assert caller is not None
+            masks = self._of_turn(inner, caller, list(map(sweep.live, caller.results)))
+            sweep = Sweep(
+                self._frame(inner), program.steps, zip(program.outputs, masks, strict=True)
+            )
+        live = sweep.live(entry.node)
+        return not np.asarray(live.along(live.dims))[tuple(entry.at[d] for d in live.dims)]
+
+    def _of_turn(self, inner: Execution, caller: Step, results: list[Mask]) -> list[Mask]:
+        """The live entries of a body's outputs."""
+        if inner.loop is None or inner.parent is None:
+            return results
+        if caller.layout.helpers:
+            return [ALL] * len(results)
+        rows, outputs = BackwardLoop(self._frame(inner.parent), caller, results).turns()
+        return outputs(jax.tree.map(lambda x: x[inner.rows()[-1]], rows))
+
+    def _frame(self, execution: Execution) -> Frame:
+        if execution.name not in self._frames:
+            program, caller = execution.scope.program, execution.scope.caller
+            inputs = [Later(functools.partial(execution.__getitem__, x)) for x in program.inputs]
+            if execution.parent is None or caller is None:
+                facts = list(
+                    map(_of_data, program.inputs, (x.make() for x in inputs), self._moving)
+                )
+                # A backward pass that the loss itself takes gives dead entries a cotangent of 0.
+                frame = Frame(
+                    program, facts, inputs, Settings(Builder, _DataToo(in_forward_rule=True))
+                )
+            else:
+                body = next(body for body in caller.layout.bodies if body.program is program)
+                frame = self._frame(execution.parent).enter(caller, body, inputs)
+            for node in (y for step in program.steps for y in step.results):
+                frame.values.given[node] = Later(functools.partial(execution.__getitem__, node))
+            self._frames[execution.name] = frame
+        return self._frames[execution.name]
 
 
 def as_discarded(found: Finding, where: str) -> Finding:
@@ -69,20 +116,3 @@ def as_discarded(found: Finding, where: str) -> Finding:
     hint = f"{_HINT} {found.hint}" if specific else _HINT
     kind = found.kind if found.kind == "custom_rule" else "discarded_branch"
     return dataclasses.replace(found, kind=kind, message=message, hint=hint)
-
-
-def _zero_factors(path: list[Entry], *, nested: bool = False) -> Iterator[tuple[Entry, Entry]]:
-    for step in reversed(path):
-        if step.eqn is None or step.op not in _PRODUCTS or step.grade != NAN:
-            continue
-        if (bad := bad_source(step)) is not None:
-            other = sources.other_factor(step, bad)
-        else:  # 0 / 0, where the first may be a cotangent.
-            other = sources.operands(step)[0] if step.op == "div" and in_backward(step) else None
-        if other is not None and other.grade == ZERO:
-            yield step, other
-        elif other is not None and other.grade == NAN and not nested and in_backward(step):
-            # The cotangent may have met the same bad operand an equation earlier, as in 0 / 0.
-            earlier = itertools.islice(trail(other, bad_source), 3)
-            yield from _zero_factors(list(earlier), nested=True)
-            nested = True  # Only the first such product can be the discarded one.

@@ -9,49 +9,50 @@ from typing import Any
 
 import numpy as np
 
+from jaxdiff._core.compat import P
 from jaxdiff._core.report import Finding
 from jaxdiff._core.source import locate
 from jaxdiff._explain import sources
 from jaxdiff._explain.blame import COMPILED, Blame
-from jaxdiff._explain.frames import Entry, Frame, is_finite
+from jaxdiff._explain.execution import Entry, Execution, is_finite
 from jaxdiff._explain.loops import INF, NAN, grade
-from jaxdiff._explain.program import Program, is_long
+from jaxdiff._explain.loss import Loss, is_long
 from jaxdiff._explain.trail import bad_source, trail
 
 # How many trails are followed from each leaf, in search of further faults.
 _TRAILS = 8
 
 
-def errors(program: Program) -> tuple[list[Finding], list[Any]]:
+def errors(loss: Loss) -> tuple[list[Finding], list[Any]]:
     """The faults, those of the value first; and the value and the gradients.
 
     Rounding and simplification can make or remove a NaN, so the program must be sound both one
-    equation at a time, as an eager `jax.grad` runs it, and compiled.
+    step at a time, as an eager `jax.grad` runs it, and compiled.
     """
-    outputs = program.gradient.jaxpr.outvars
-    frame = Frame(program.gradient, program.operands)
-    results = [frame[var] for var in outputs]
+    outputs = loss.gradient.program.outputs
+    execution = Execution(loss.gradient, loss.operands)
+    results = [execution[node] for node in outputs]
     if not all(map(is_finite, results)):
-        return _faults(program, frame), results
-    if is_long(program.gradient):
+        return _faults(loss, execution), results
+    if is_long(loss.gradient):
         return [], results
-    del frame
-    results = program.runner(program.gradient)(*program.operands)
+    del execution
+    results = loss.runner(loss.gradient)(*loss.operands)
     if all(map(is_finite, results)):
         return [], results
-    program.fails_only_compiled = True
-    found = _faults(program, Frame(program.gradient, program.operands, fused=True))
+    loss.fails_only_compiled = True
+    found = _faults(loss, Execution(loss.gradient, loss.operands, fused=True))
     bad = [not is_finite(x) for x in results[1:]]
-    leaves = tuple(compress(compress(program.paths, program.moving), bad))
+    leaves = tuple(compress(compress(loss.paths, loss.moving), bad))
     return found or [COMPILED.finding(leaves=leaves)], results
 
 
-def _faults(program: Program, frame: Frame) -> list[Finding]:
-    search = _Search(program)
+def _faults(loss: Loss, execution: Execution) -> list[Finding]:
+    search = _Search(loss)
     spoilt: dict[Hashable, list[str]] = defaultdict(list)
-    names = [None, *compress(program.paths, program.moving)]
-    for name, var in zip(names, frame.scope.jaxpr.outvars, strict=False):
-        pending, faults = deque(_bad_entries(frame, var)), set()
+    names = [None, *compress(loss.paths, loss.moving)]
+    for name, node in zip(names, execution.scope.program.outputs, strict=False):
+        pending, faults = deque(_bad_entries(execution, node)), set()
         for _ in range(_TRAILS):
             if pending:
                 fault, forks = search.follow(pending.popleft(), in_value=name is None)
@@ -65,29 +66,29 @@ def _faults(program: Program, frame: Frame) -> list[Finding]:
 class _Search:
     """Trails merge, and each is walked only until it meets an earlier one."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, loss: Loss) -> None:
         self.found: dict[Hashable, Finding] = {}
-        self._program, self._blame = program, Blame(program)
+        self._loss, self._blame = loss, Blame(loss)
         self._ends: dict[Hashable, tuple[Hashable, tuple[Entry, ...]]] = {}
         self._faults: dict[Hashable, Hashable] = {}
 
     def follow(self, start: Entry, *, in_value: bool) -> tuple[Hashable, tuple[Entry, ...]]:
         """The key in `found` of an entry's fault, and bad terms on the way that were passed by."""
         path = []
-        for step in trail(start, bad_source):
-            if _key(step) in self._ends:
-                fault, forks = self._ends[_key(step)]
+        for link in trail(start, bad_source):
+            if _key(link) in self._ends:
+                fault, forks = self._ends[_key(link)]
                 break
-            path.append(step)
+            path.append(link)
         else:
             fault, forks = self._diagnose(path, in_value), ()
-        for step in reversed(path):
-            forks = (*_other_terms(step), *forks)[:_TRAILS]
-            self._ends[_key(step)] = fault, forks
+        for link in reversed(path):
+            forks = (*_other_terms(link), *forks)[:_TRAILS]
+            self._ends[_key(link)] = fault, forks
         return fault, forks
 
     def _diagnose(self, path: list[Entry], in_value: bool) -> Hashable:
-        origin = _origin(self._program, path)
+        origin = _origin(self._loss, path)
         if origin not in self._faults:
             finding = self._blame.finding(path, in_value=in_value)
             # One line often fails twice over, in its value and in its derivative.
@@ -99,33 +100,33 @@ class _Search:
 
 def _other_terms(entry: Entry) -> list[Entry]:
     """The second NaN of a sum of two. In a loop it would be the same fault, a step later."""
-    if entry.op not in ("add", "add_any") or entry.frame.rows():
+    if entry.primitive not in (P.add, P.add_any) or entry.execution.rows():
         return []
     terms = sources.operands(entry)
     if any(term.grade != NAN for term in terms):
         return []
     taken = bad_source(entry)
-    return [term for term in terms if taken is not None and term.atom is not taken.atom]
+    return [term for term in terms if taken is not None and term.node is not taken.node]
 
 
-def _bad_entries(frame: Frame, var: Any) -> Iterator[Entry]:
+def _bad_entries(execution: Execution, node: Any) -> Iterator[Entry]:
     """The first NaN, the first infinity and the last of either: they may have different causes."""
-    array = np.asarray(frame[var])
+    array = np.asarray(execution[node])
     if not is_finite(array):
         grades = grade(array).reshape(-1)
         chosen = [np.flatnonzero(grades == wanted)[:1] for wanted in (NAN, INF)]
         for flat in dict.fromkeys(np.concatenate([*chosen, np.flatnonzero(grades >= INF)[-1:]])):
-            yield Entry(frame, var, sources.unravel(flat, array))
+            yield Entry(execution, node, sources.unravel(flat, array))
 
 
 def _key(entry: Entry) -> Hashable:
-    return entry.frame.name, id(entry.atom), entry.at
+    return entry.execution.name, entry.node, entry.at
 
 
-def _origin(program: Program, path: Sequence[Entry]) -> Hashable:
+def _origin(loss: Loss, path: Sequence[Entry]) -> Hashable:
     """Equal for trails that need no second diagnosis: one line and op, or one argument."""
     last = path[-1]
-    if last.eqn is None and last.position is not None and last.frame.parent is None:
-        return re.split(r"[\[.]", program.paths[last.position[1]])[0], last.grade
-    last = last if last.eqn is not None or len(path) == 1 else path[-2]
-    return locate(last.eqn, last.frame.scope), last.eqn and last.eqn.primitive
+    if not last.is_computed and not last.is_constant:
+        return re.split(r"[\[.]", loss.paths[last.node.position])[0], last.grade
+    last = last if last.is_computed or len(path) == 1 else path[-2]
+    return locate(last.node.step, last.scope), last.primitive

@@ -1,7 +1,6 @@
 """Runs a `scan` or a `while_loop` up to any iteration, compiled, and without storing the others."""
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,12 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend import core
 
-from jaxdiff._core import compat
-from jaxdiff._core.evaluate import evaluate
-from jaxdiff._core.walk import Scope
-from jaxdiff._rule.traced import is_inexact
+from jaxdiff._core import control
+from jaxdiff._core.ir import Step, evaluate
 
 ORDINARY, ZERO, INF, NAN = range(4)
 FOREVER = 2**31 - 1
@@ -28,128 +24,90 @@ def grade(x: Any, xp: Any = np) -> Any:
     return xp.where(x != x, NAN, xp.where(xp.isinf(x), INF, xp.where(x == 0, ZERO, ORDINARY)))
 
 
-class Layout(NamedTuple):
-    """A loop's operands are `tests` constants of the condition, `consts`, `carry`, then rows."""
-
-    body: Any
-    tests: int
-    consts: int
-    carry: int
-
-    @classmethod
-    def of(cls, eqn: core.JaxprEqn) -> "Layout":
-        params = eqn.params
-        if eqn.primitive.name == "scan":
-            return cls(params["jaxpr"], 0, *compat.scan_layout(eqn))
-        sizes = params["cond_nconsts"], params["body_nconsts"], len(eqn.outvars)
-        return cls(params["body_jaxpr"], *sizes)
-
-    def split(self, operands: Sequence[Any]) -> tuple[list[Any], ...]:
-        ends = np.cumsum([0, self.tests, self.consts, self.carry, len(operands)])
-        return tuple(list(operands[a:b]) for a, b in itertools.pairwise(ends))
-
-
 class State(NamedTuple):
-    """The carry after `step` iterations, and how long its floats have been as they are."""
+    """The carry after `turn` turns, and how long its floats have been as they are."""
 
-    step: Any
+    turn: Any
     carry: list[Any]
-    since: list[Any]  # For each entry, the step from which its grade has not changed.
-    clean: list[Any]  # For each array, the last step at which its worst grade was less bad.
-    ran: Any  # The steps of each member of a `while_loop` under `vmap`, where some end early.
+    since: list[Any]  # For each entry, the turn from which its grade has not changed.
+    clean: list[Any]  # For each array, the last turn at which its worst grade was less bad.
+    ran: Any  # The turns of each member of a `while_loop` under `vmap`, where some end early.
 
 
-class Loop:
-    """One execution of a loop. Steps count iterations as they run, also in a reversed scan."""
+class Replay:
+    """One execution of a loop. Turns count iterations as they run, also in a reversed scan."""
 
-    def __init__(self, eqn: core.JaxprEqn, operands: Sequence[Any], cache: dict[Any, Any]) -> None:
-        self.eqn, self.layout = eqn, Layout.of(eqn)
-        self._operands = list(operands)
-        if ("advance", id(eqn)) not in cache:
-            cache["advance", id(eqn)] = jax.jit(functools.partial(_advance, eqn))
-        self._advance: Callable[..., tuple[State, list[Any]]] = cache["advance", id(eqn)]
-        _, self._consts, carry, _ = self.layout.split(operands)
-        since = [np.zeros(np.shape(x) if _is_float(x) else (), np.int32) for x in carry]
-        members = eqn.params["cond_jaxpr"].out_avals[0].shape if "cond_jaxpr" in eqn.params else ()
-        clean = [np.int32(0)] * len(carry)
-        self._saved = [State(np.int32(0), carry, since, clean, np.zeros(members, np.int32))]
+    def __init__(self, step: Step, operands: Sequence[Any], cache: dict[Any, Any]) -> None:
+        self.step, self._operands = step, list(operands)
+        if ("advance", step) not in cache:
+            cache["advance", step] = jax.jit(functools.partial(_advance, step))
+        self._advance: Callable[..., tuple[State, list[Any]]] = cache["advance", step]
+        nodes = step.results[: len(step.layout.carry)]
+        since = [np.zeros(x.shape if x.is_inexact else (), np.int32) for x in nodes]
+        members = [test.program.outputs[0].shape for test in step.layout.helpers]
+        carry, clean = [operands[i] for i in step.layout.carry], [np.int32(0)] * len(nodes)
+        ran = np.zeros(members[0] if members else (), np.int32)
+        self._saved = [State(np.int32(0), carry, since, clean, ran)]
         self._visits = 0
 
     @functools.cached_property
     def _ran(self) -> np.ndarray:
-        if self.eqn.primitive.name == "scan":
-            return np.asarray(self.eqn.params["length"])
+        if isinstance(self.step.control, control.Scan):
+            return np.asarray(self.step.params["length"])
         return np.asarray(self._run(self._saved[0], FOREVER)[0].ran)
 
-    def steps(self, at: tuple[int, ...]) -> int:
-        """How many steps the loop takes, for the member that an entry of the carry belongs to."""
+    def turns(self, at: tuple[int, ...]) -> int:
+        """How many turns the loop takes, for the member that an entry of the carry belongs to."""
         return int(self._ran[at[: self._ran.ndim]])
 
-    def row(self, step: int) -> int:
-        """The row of the scanned arrays that a step reads and writes; and the converse."""
-        return self.steps(()) - 1 - step if self.eqn.params.get("reverse") else step
+    def row(self, turn: int) -> int:
+        """The row of the scanned arrays that a turn reads and writes; and the converse."""
+        return self.turns(()) - 1 - turn if self.step.params.get("reverse") else turn
 
-    def before(self, step: int) -> tuple[State, list[Any]]:
-        """The state before a step, and the operands of the body there."""
+    def before(self, turn: int) -> tuple[State, list[Any]]:
+        """The state before a turn, and the inputs of the body there."""
         self._visits += 1
-        while self._saved[-1].step > step:
+        while self._saved[-1].turn > turn:
             self._saved.pop()
-        # Halving the distance makes a walk back over n steps cost n log n, with log n states kept.
-        while self._visits > _VISITS_BEFORE_CHECKPOINTS and step - self._saved[-1].step > 16:
-            self._saved.append(self._run(self._saved[-1], (step + self._saved[-1].step) // 2)[0])
-        state, rows = self._run(self._saved[-1], step)
-        return state, [*self._consts, *state.carry, *rows]
+        # Halving the distance makes a walk back over n turns cost n log n, with log n states kept.
+        while self._visits > _VISITS_BEFORE_CHECKPOINTS and turn - self._saved[-1].turn > 16:
+            self._saved.append(self._run(self._saved[-1], (turn + self._saved[-1].turn) // 2)[0])
+        state, rows = self._run(self._saved[-1], turn)
+        operands = control.turn(self.step, self._operands, state.carry, rows)
+        return state, self.step.layout.bodies[0].select(operands)
 
     def _run(self, state: State, stop: int) -> tuple[State, list[Any]]:
         state, rows = self._advance(self._operands, state, np.int32(stop))
-        return state._replace(step=np.int32(state.step)), rows
+        return state._replace(turn=np.int32(state.turn)), rows
 
 
-def while_loop(test: Callable[[Any], Any], body: Callable[[Any], Any], init: Any) -> Any:
-    """`lax.while_loop` for a test that may be batched, as in the equation that `vmap` leaves."""
-    return lax.while_loop(lambda state: jnp.any(test(state)), body, init)
+def _advance(step: Step, operands: list[Any], state: State, stop: Any) -> tuple[State, list[Any]]:
+    layout = step.layout
 
+    def rows(turn: jax.Array) -> list[Any]:
+        row = step.params["length"] - 1 - turn if step.params.get("reverse") else turn
+        return [lax.dynamic_index_in_dim(operands[i], row, keepdims=False) for i in layout.rows]
 
-def where_running(running: jax.Array, new: Sequence[Any], old: Sequence[Any]) -> list[Any]:
-    """Under `vmap`, the members of a `while_loop` that have finished keep their carry."""
-    if not running.ndim:
-        return list(new)
-    axes = tuple(range(running.ndim))
-    pairs = zip(new, old, strict=True)
-    return [lax.select(lax.broadcast_in_dim(running, a.shape, axes), a, b) for a, b in pairs]
-
-
-def _advance(
-    eqn: core.JaxprEqn, operands: list[Any], state: State, stop: jax.Array
-) -> tuple[State, list[Any]]:
-    layout = Layout.of(eqn)
-    tests, consts, _, scanned = layout.split(operands)
-
-    def rows(step: jax.Array) -> list[Any]:
-        row = eqn.params["length"] - 1 - step if eqn.params.get("reverse") else step
-        return [lax.dynamic_index_in_dim(x, row, keepdims=False) for x in scanned]
+    def run(body: Any, state: State) -> list[Any]:
+        current = control.turn(step, operands, state.carry, rows(state.turn))
+        return evaluate(body.program, body.select(current))
 
     def running(state: State) -> jax.Array:
-        if eqn.primitive.name == "scan":
-            return jnp.array(True)
-        return jnp.asarray(evaluate(Scope.of(eqn.params["cond_jaxpr"]), [*tests, *state.carry])[0])
+        return jnp.asarray(run(layout.helpers[0], state)[0] if layout.helpers else True)
 
     def advance(state: State) -> State:
-        results = evaluate(Scope.of(layout.body), [*consts, *state.carry, *rows(state.step)])
-        active = running(state)
-        carry = where_running(active, results[: layout.carry], state.carry)
-        step, since, clean = state.step + 1, list(state.since), list(state.clean)
+        carry, active = run(layout.bodies[0], state)[: len(layout.carry)], running(state)
+        carry = control.where_running(active, carry, state.carry) if active.ndim else carry
+        turn, since, clean = state.turn + 1, list(state.since), list(state.clean)
         for i, (old, new) in enumerate(zip(state.carry, carry, strict=True)):
-            if _is_float(new):
+            if step.results[i].is_inexact:
                 before, after = grade(old, jnp), grade(new, jnp)
-                since[i] = jnp.where(before == after, since[i], step)
+                since[i] = jnp.where(before == after, since[i], turn)
                 worse = jnp.max(after, initial=ZERO) > jnp.max(before, initial=ZERO)
-                clean[i] = jnp.where(worse, state.step, clean[i])
-        return State(step, carry, since, clean, state.ran + active.astype(np.int32))
+                clean[i] = jnp.where(worse, state.turn, clean[i])
+        return State(turn, carry, since, clean, state.ran + active.astype(np.int32))
 
-    state = while_loop(lambda state: running(state) & (state.step < stop), advance, state)
-    return state, rows(state.step)
-
-
-def _is_float(x: Any) -> bool:
-    return is_inexact(jax.typeof(x))
+    state = lax.while_loop(
+        lambda state: jnp.any(running(state)) & (state.turn < stop), advance, state
+    )
+    return state, rows(state.turn)

@@ -1,4 +1,4 @@
-"""Which library function an equation belongs to, and which of the user's lines called it."""
+"""Which library function a step belongs to, and which of the user's lines called it."""
 
 import functools
 import itertools
@@ -6,52 +6,40 @@ import os
 import re
 from typing import Any
 
-from jax.extend import core
-
+from jaxdiff._core import compat
+from jaxdiff._core.custom import runs_users_code
+from jaxdiff._core.ir import Scope, Step
 from jaxdiff._core.report import at, line_name, short_name
-from jaxdiff._core.rules import may_be_users
 from jaxdiff._core.source import library_calls, locate, user_lines
-from jaxdiff._core.walk import Scope
 
 _PACKAGE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
 
 # These only carry the user's code, as `jax.jit` does.
 _CARRIERS = ("_explain", "_core", "_placement", "_rule", "_safe")
 
-_MODULES = {
-    r"jax/_src/numpy/linalg": "jnp.linalg",
-    r"jax/_src/numpy/(?!ufunc_api|vectorize|util)": "jnp",
-    r"jax/_src/nn/": "jax.nn",
-    r"jax/_src/ops/special": "jax.nn",
-    r"jax/_src/scipy/stats/(\w+)": r"jax.scipy.stats.\1",
-    r"jax/_src/scipy/(\w+)": r"jax.scipy.\1",
-    r"jax/_src/random": "jax.random",
-    r"/optax/": "optax",
-}
 _OPERATORS = ("add", "divide", "matmul", "multiply", "power", "subtract", "true_divide")
-_WRAPPERS = ("op", "deferring_binary_op", "wrapped", "wrapper", "meth", "rewriting_take")
 
 
-def functions(eqn: core.JaxprEqn, scope: Scope | None) -> set[str]:
-    """The bare names of the library functions that the equation lies in."""
-    return {code.co_name for code in library_calls(eqn, scope)}
+def functions(step: Step, scope: Scope | None) -> set[str]:
+    """The bare names of the library functions that the step lies in."""
+    return {code.co_name for code in library_calls(step, scope)}
 
 
-def is_own(eqn: core.JaxprEqn, scope: Scope | None) -> bool:
-    """Whether the equation is part of one of jaxdiff's ops."""
-    return any(_own_module(code.co_filename) for code in library_calls(eqn, scope))
+def is_own(step: Step, scope: Scope | None) -> bool:
+    """Whether the step is part of one of jaxdiff's ops."""
+    return any(_own_module(code.co_filename) for code in library_calls(step, scope))
 
 
-def has_users_rule(eqn: core.JaxprEqn, scope: Scope | None) -> bool:
-    """Whether an equation carries a derivative rule that is not JAX's, optax's or jaxdiff's."""
-    return may_be_users(eqn) and not is_own(eqn, scope)
+def has_users_rule(step: Step, scope: Scope | None) -> bool:
+    """Whether a step carries a derivative rule that is not JAX's, optax's or jaxdiff's."""
+    return not is_own(step, scope) and runs_users_code(step)
 
 
-def called(eqn: core.JaxprEqn, scope: Scope | None) -> str | None:
-    """The library function that the user called to make an equation, such as `jnp.std`."""
-    for code in reversed(list(library_calls(eqn, scope))):
+def called(step: Step, scope: Scope | None) -> str | None:
+    """The library function that the user called to make a step, such as `jnp.std`."""
+    for code in reversed(list(library_calls(step, scope))):
         name = code.co_name
-        if name.isidentifier() and not name.startswith("_") and name not in _WRAPPERS:
+        if name.isidentifier() and not name.startswith("_") and name not in compat.WRAPPERS:
             module = _own_module(code.co_filename) or _other_module(code.co_filename)
             if module:
                 return f"{module}.{name}"
@@ -64,18 +52,18 @@ def is_alias(function: str, primitive: str) -> bool:
     return name in _OPERATORS or name.replace("arc", "a") == primitive
 
 
-def place(eqn: core.JaxprEqn | None, scope: Scope | None) -> dict[str, Any]:
-    """The fields of a `Finding` that give an equation's line and the calls that led there."""
-    line = locate(eqn, scope)
-    outer = itertools.dropwhile(lambda other: other != line, user_lines(eqn, scope))
+def place(step: Step | None, scope: Scope | None) -> dict[str, Any]:
+    """The fields of a `Finding` that give a step's line and the calls that led there."""
+    line = locate(step, scope)
+    outer = itertools.dropwhile(lambda other: other != line, user_lines(step, scope))
     distinct = [call for call, _ in itertools.groupby(outer, lambda call: call[:2])]
-    names = {call[:2]: call for call in user_lines(eqn, scope)}
+    names = {call[:2]: call for call in user_lines(step, scope)}
     return {**at(line), "calls": tuple(names[call] for call in distinct[1:])}
 
 
-def other_line(eqn: core.JaxprEqn, scope: Scope, blamed: dict[str, Any]) -> str:
+def other_line(step: Step, scope: Scope, blamed: dict[str, Any]) -> str:
     """` at model.py:12`, or nothing if that is the blamed line itself."""
-    line = locate(eqn, scope)
+    line = locate(step, scope)
     if line is None or line[:2] == (blamed.get("file"), blamed.get("line")):
         return ""
     return f" at {line_name(short_name(line.file), line.line)}"
@@ -92,5 +80,5 @@ def _own_module(file: str) -> str | None:
 @functools.lru_cache(maxsize=4096)
 def _other_module(file: str) -> str | None:
     path = file.replace(os.sep, "/")
-    matches = ((re.search(pattern, path), name) for pattern, name in _MODULES.items())
+    matches = ((re.search(pattern, path), name) for pattern, name in compat.PUBLIC_MODULES.items())
     return next((match.expand(name) for match, name in matches if match), None)

@@ -8,15 +8,14 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdiff._core.evaluate import evaluate
+from jaxdiff._core.ir import evaluate, size
 from jaxdiff._core.report import Finding
-from jaxdiff._core.walk import equation_count
 from jaxdiff._explain.discards import as_discarded
-from jaxdiff._explain.frames import is_finite
-from jaxdiff._explain.program import Program
+from jaxdiff._explain.execution import is_finite
+from jaxdiff._explain.loss import Loss
 from jaxdiff._safe import safe
 
-# In equations. Trying `safe` takes longer than all the rest, and yields only a hint.
+# In steps. Trying `safe` takes longer than all the rest, and yields only a hint.
 _TRIED_UP_TO = 10_000
 _REPAIRS = "jaxdiff.safe repairs it for this input: differentiate jaxdiff.safe({}) instead."
 _PATCHED = (
@@ -25,24 +24,24 @@ _PATCHED = (
 )
 
 
-def with_remedy(program: Program, faults: list[Finding]) -> list[Finding]:
+def with_remedy(loss: Loss, faults: list[Finding]) -> list[Finding]:
     """The faults, with hints that say what `safe` does for each."""
-    if equation_count(program.forward) > _TRIED_UP_TO:
+    if size(loss.forward.program) > _TRIED_UP_TO:
         return faults
     try:
-        repaired = program.differentiated(safe(program.loss))
+        repaired = loss.differentiated(safe(loss))
 
         def eagerly(*operands: Any) -> list[Any]:
-            return evaluate(repaired, operands)
+            return evaluate(repaired.program, operands)
 
         # Rounding alone can step off a singularity, so it runs in the way that failed.
-        run = program.runner(repaired) if program.fails_only_compiled else eagerly
-        results = run(*program.operands)
+        run = loss.runner(repaired) if loss.fails_only_compiled else eagerly
+        results = run(*loss.operands)
         value, *finite = map(is_finite, results)
-        jumps = _jumps(program, run, results[1:]) if value and any(finite) else finite
+        jumps = _jumps(loss, run, results[1:]) if value and any(finite) else finite
     except Exception:  # Whatever stops `safe` makes it no remedy, and leaves the diagnosis true.
         return faults
-    paths = list(compress(program.paths, program.moving))
+    paths = list(compress(loss.paths, loss.moving))
     sound, patched = set(compress(paths, finite)), set(compress(paths, jumps))
 
     def advised(found: Finding) -> Finding:
@@ -52,23 +51,23 @@ def with_remedy(program: Program, faults: list[Finding]) -> list[Finding]:
             return dataclasses.replace(found, hint=_PATCHED)
         if found.kind not in ("discarded_branch", "norm_at_zero", "custom_rule"):
             found = as_discarded(found, "")
-        by_safe = _REPAIRS.format("fun, has_aux=True" if program.has_aux else "fun")
+        by_safe = _REPAIRS.format("fun, has_aux=True" if loss.has_aux else "fun")
         by_hand = found.hint[0].lower() + found.hint[1:]
         return dataclasses.replace(found, hint=f"{by_safe} Or {by_hand}")
 
     return list(map(advised, faults))
 
 
-def _jumps(program: Program, run: Callable[..., Any], gradients: Sequence[Any]) -> list[bool]:
+def _jumps(loss: Loss, run: Callable[..., Any], gradients: Sequence[Any]) -> list[bool]:
     """For each gradient, whether it tends to one limit from both sides, but has another value."""
     rng = np.random.default_rng(0)
     steps = [
         float(jnp.finfo(x.dtype).eps) ** 0.25 * rng.uniform(0.5, 1, x.shape) if moving else None
-        for x, moving in zip(program.operands, program.moving, strict=True)
+        for x, moving in zip(loss.operands, loss.moving, strict=True)
     ]
 
     def nearby(factor: float) -> Sequence[Any]:
-        pairs = zip(program.operands, steps, strict=True)
+        pairs = zip(loss.operands, steps, strict=True)
         moved = [x if h is None else x + jnp.asarray(factor * h, x.dtype) for x, h in pairs]
         return run(*moved)[1:]
 
@@ -77,7 +76,7 @@ def _jumps(program: Program, run: Callable[..., Any], gradients: Sequence[Any]) 
             np.asarray(a) - np.asarray(b) for a, b in zip(nearby(factor), gradients, strict=True)
         ]
 
-    program.rewriter.pretending = True
+    loss.rewriter.pretending = True
     try:
         with np.errstate(invalid="ignore", over="ignore"):
             first = gaps(0.25)
@@ -87,5 +86,5 @@ def _jumps(program: Program, run: Callable[..., Any], gradients: Sequence[Any]) 
                     triples = zip(jumps, first, gaps(factor), strict=True)
                     jumps = [jump & (abs(b - a) < 0.1 * abs(a)) for jump, a, b in triples]
     finally:
-        program.rewriter.pretending = False
+        loss.rewriter.pretending = False
     return [bool(jump.any()) for jump in jumps]

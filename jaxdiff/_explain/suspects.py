@@ -1,4 +1,4 @@
-"""Warnings: what the probes flagged, kept only where an experiment shows that it matters."""
+"""Warnings: what the checks flagged, kept only where an experiment shows that it matters."""
 
 import bisect
 import logging
@@ -9,13 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxdiff._core.compat import P
 from jaxdiff._core.report import Finding, number
 from jaxdiff._explain import causes, names
 from jaxdiff._explain.findings import Cause
 from jaxdiff._explain.loops import FOREVER
-from jaxdiff._explain.program import Program
+from jaxdiff._explain.loss import Loss
+from jaxdiff._explain.monitor import Monitor, Probing, Site, Visit, Visits
 from jaxdiff._explain.sources import unravel
-from jaxdiff._explain.watch import Control, Record, Records, Site, Watch
 
 # A patch that is right at so many visits, and at so many entries of each, is left in peace.
 _PATCH_VISITS = 8
@@ -23,78 +24,78 @@ _PATCH_ENTRIES = 8
 _STEPS = (3e-2, 1e-3, 3e-5, 1e-6)
 
 
-def warnings(program: Program) -> list[Finding]:
+def warnings(loss: Loss) -> list[Finding]:
     """The operations that make a finite value or its gradient suspect, in program order."""
-    watch = Watch.of(program)
-    return [] if watch is None else list(_Experiments(program, watch).findings())
+    monitor = Monitor.of(loss)
+    return [] if monitor is None else list(_Experiments(loss, monitor).findings())
 
 
 class _Experiments:
-    def __init__(self, program: Program, watch: Watch) -> None:
-        self._program, self._watch = program, watch
-        self._value, self._ticks, self._records = watch(program.operands, Control())
+    def __init__(self, loss: Loss, monitor: Monitor) -> None:
+        self._loss, self._monitor = loss, monitor
+        self._value, self._ticks, self._records = monitor(loss.operands, Probing())
         self._fuel = min(2 * self._ticks + 1000, FOREVER)
 
     def findings(self) -> Iterator[Finding]:
         flagged = sorted(self._records, key=lambda i: self._records[i].tick)
-        groups = {self._watch.sites[i].group: self._watch.sites[i].kind for i in flagged}
+        groups = {self._monitor.sites[i].group: self._monitor.sites[i].kind for i in flagged}
         for group, kind in groups.items():
-            if self._matters(kind, Control(group=group)):
+            if self._matters(kind, Probing(group=group)):
                 found = self._patch(group) if kind == "point_patch" else self._first(kind, group)
                 if found is not None:
                     yield found
 
-    def _matters(self, kind: str, control: Control) -> bool:
+    def _matters(self, kind: str, probing: Probing) -> bool:
         """Whether disturbing the flagged entries changes the value. Masked ones do not."""
-        value = self._run(self._program.operands, control)[0]
+        value = self._run(self._loss.operands, probing)[0]
         # Vectors of zero weight still move the last digits, since that zero is only rounding.
         spectral = kind in ("near_tie", "split_cluster")
         slack = 64 * float(jnp.finfo(value.dtype).eps) * abs(float(self._value)) * spectral
         return not abs(float(value) - float(self._value)) <= slack
 
-    def _run(self, operands: list[Any], control: Control) -> tuple[Any, int, Records]:
+    def _run(self, operands: list[Any], probing: Probing) -> tuple[Any, int, Visits]:
         log = logging.getLogger(jax.pure_callback.__module__)
 
         def is_shown(record: logging.LogRecord) -> bool:
             return False
 
         log.addFilter(is_shown)  # Each run has its own, so that threads can overlap.
-        self._program.rewriter.pretending = True
+        self._loss.rewriter.pretending = True
         try:
-            return self._watch(operands, control._replace(fuel=self._fuel))
+            return self._monitor(operands, probing._replace(fuel=self._fuel))
         except (jax.errors.JaxRuntimeError, ValueError):  # The user's own check refused the change.
             return np.full_like(self._value, np.nan), 0, {}
         finally:
-            self._program.rewriter.pretending = False
+            self._loss.rewriter.pretending = False
             log.removeFilter(is_shown)
 
     def _visit(
-        self, group: int, control: Control, operands: Any = None
-    ) -> tuple[Site, Record] | None:
-        records = self._run(operands or self._program.operands, control)[2]
-        visits = [(self._watch.sites[i], r) for i, r in records.items()]
+        self, group: int, probing: Probing, operands: Any = None
+    ) -> tuple[Site, Visit] | None:
+        records = self._run(operands or self._loss.operands, probing)[2]
+        visits = [(self._monitor.sites[i], r) for i, r in records.items()]
         visits = [visit for visit in visits if visit[0].group == group]
         return min(visits, key=lambda visit: visit[1].tick, default=None)
 
     def _first(self, kind: str, group: int) -> Finding | None:
         """Finds the first flagged entry that matters, by bisection on the visit and the entry."""
-        visit = self._visit(group, Control())
+        visit = self._visit(group, Probing())
         assert visit is not None
         tick = int(visit[1].tick)
-        if not self._matters(kind, Control(group=group, tick=tick)):
+        if not self._matters(kind, Probing(group=group, tick=tick)):
             tick = bisect.bisect_left(
                 range(self._ticks),
                 True,
                 tick,
-                key=lambda tick: self._matters(kind, Control(group=group, tick=tick)),
+                key=lambda tick: self._matters(kind, Probing(group=group, tick=tick)),
             )
-            visit = self._visit(group, Control(start=tick)) or visit
+            visit = self._visit(group, Probing(start=tick)) or visit
         site, record = visit
         flats = np.flatnonzero(record.flags)
         position = bisect.bisect_left(
             flats[:-1],
             True,
-            key=lambda flat: self._matters(kind, Control(group=group, tick=tick, stop=flat)),
+            key=lambda flat: self._matters(kind, Probing(group=group, tick=tick, stop=flat)),
         )
         at = unravel(flats[position], record.flags)
         evidence = tuple(x[at].item() for x in record.evidence)
@@ -104,18 +105,18 @@ class _Experiments:
     def _patch(self, group: int) -> Finding | None:
         start = 0
         for _ in range(_PATCH_VISITS):
-            if (visit := self._visit(group, Control(start=start))) is None:
+            if (visit := self._visit(group, Probing(start=start))) is None:
                 break
             site, record = visit
             tick = int(record.tick)
             slopes = self._missing_slopes(group, record)
             for flat in np.flatnonzero(slopes)[:_PATCH_ENTRIES]:
-                if self._matters(site.kind, Control(group=group, tick=tick, stop=flat, only=1)):
+                if self._matters(site.kind, Probing(group=group, tick=tick, stop=flat, only=1)):
                     return _finding(site, record, unravel(flat, slopes), _PATCH, ())
             start = tick + 1
         return None
 
-    def _missing_slopes(self, group: int, record: Record) -> np.ndarray:
+    def _missing_slopes(self, group: int, record: Visit) -> np.ndarray:
         """Where the branch taken nearby leaves the patch linearly, so that their slopes differ.
 
         A kink or a jump has no slope to miss: a safe norm and a safe division both pass.
@@ -125,8 +126,8 @@ class _Experiments:
         for step in _STEPS:
             errors, floor = [], 0.0
             for multiple in (-2, -1, 1, 2):
-                control = Control(start=record.tick, force=1)
-                visit = self._visit(group, control, self._moved(multiple * step))
+                probing = Probing(start=record.tick, force=1)
+                visit = self._visit(group, probing, self._moved(multiple * step))
                 if visit is None or visit[1].flags.shape != missing.shape:
                     return missing
                 errors.append(visit[1].evidence[0].astype(complex) / multiple)
@@ -146,7 +147,7 @@ class _Experiments:
         """The operands, a step along a direction that is the same on every call."""
         rng = np.random.default_rng(0)
         operands = []
-        for x, moving in zip(self._program.operands, self._program.moving, strict=True):
+        for x, moving in zip(self._loss.operands, self._loss.moving, strict=True):
             if moving:
                 host = np.asarray(x)
                 change = (
@@ -176,7 +177,7 @@ def _cause(site: Site, evidence: tuple[Any, ...]) -> Cause:
             "uses another entry, and the gradient may not even match that."
         )
         return Cause(site.kind, message, causes.INDEX_HINT)
-    if site.eqn.primitive.name == "div":
+    if site.step.primitive is P.div:
         message = (
             f"the derivative of a division squares the divisor {shown[0]}, which overflows, so the "
             "divisor gets a zero gradient."
@@ -191,7 +192,7 @@ def _cause(site: Site, evidence: tuple[Any, ...]) -> Cause:
         hint = "Use jaxdiff.norm, normalize or clip_norm, which scale first, or a wider dtype."
         return Cause(site.kind, message, hint)
     if site.kind == "near_tie":
-        values = "singular values" if site.eqn.primitive.name == "svd" else "eigenvalues"
+        values = "singular values" if site.step.primitive is P.svd else "eigenvalues"
         message = (
             f"the {values} {shown[0]} and {shown[1]} are {abs(evidence[0] - evidence[1]):.1e} "
             "apart. The derivative of their vectors divides by that gap, and is not to be trusted."
@@ -205,11 +206,11 @@ def _cause(site: Site, evidence: tuple[Any, ...]) -> Cause:
 
 
 def _finding(
-    site: Site, record: Record, at: tuple[int, ...], cause: Cause, operands: tuple[Any, ...]
+    site: Site, record: Visit, at: tuple[int, ...], cause: Cause, operands: tuple[Any, ...]
 ) -> Finding:
-    name = site.eqn.params["name"] if site.kind == "split_cluster" else site.eqn.primitive.name
+    name = site.step.params["name"] if site.kind == "split_cluster" else site.step.primitive.name
     return cause.finding(
-        **names.place(site.eqn, site.scope),
+        **names.place(site.step, site.scope),
         operation=name.removeprefix("_linalg_"),
         phase="forward" if site.kind in ("clamped_index", "norm_overflow") else "backward",
         index=at,

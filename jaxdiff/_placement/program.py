@@ -5,32 +5,25 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
-from jax.extend import core
 
 from jaxdiff._core import compat
+from jaxdiff._core.compat import P
+from jaxdiff._core.ir import Scope, Step
+from jaxdiff._core.primitives import PRINTS
 from jaxdiff._core.report import Finding, at
-from jaxdiff._core.rules import scopes_with_rules
 from jaxdiff._core.source import calling_line, locate
-from jaxdiff._core.walk import Constant, Scope, constants
 from jaxdiff._placement.arguments import DELETED_HINT
 from jaxdiff._placement.devices import Target, is_host_memory, names
-from jaxdiff._placement.findings import PlacementError, describe, finding
+from jaxdiff._placement.findings import describe, finding
 from jaxdiff._placement.hosts import describe_host_array
 from jaxdiff._placement.provenance import Verdict, host_constants, investigate
+from jaxdiff._placement.scopes import Constant, constants, scopes_of
 
 _STALE_HINT = (
     "It comes from an earlier trace, which JAX has cached. Call jax.clear_caches(), or define "
     "the function that uses it again."
 )
 
-# Primitive: the kind of finding, and the function that users know it by.
-_CALLBACKS = {
-    "pure_callback": ("callback", "jax.pure_callback"),
-    "io_callback": ("callback", "io_callback"),
-    "buffer_callback": ("callback", "buffer_callback"),
-    "debug_callback": ("debug_callback", "jax.debug.callback"),
-    "debug_print": ("debug_callback", "jax.debug.print"),
-}
 _CALLBACK_HINTS = {
     "callback": "Write it with jax.numpy, or pass allow=['callback'] to accept the round trip.",
     "debug_callback": "Remove it when you have finished debugging.",
@@ -38,10 +31,10 @@ _CALLBACK_HINTS = {
 
 # Primitive: the parameter that says where its results go.
 _DESTINATIONS = {
-    "device_put": "devices",
-    "jit": "out_shardings",
-    "sharding_constraint": "sharding",
-    "shard_map": "mesh",
+    P.device_put: "devices",
+    P.jit: "out_shardings",
+    P.sharding_constraint: "sharding",
+    P.shard_map: "mesh",
 }
 
 
@@ -59,11 +52,11 @@ def program_findings(
             f for scope in program for f in _scope_findings(scope, target) if f.kind not in allow
         ]
 
-    program, refused = _program(traced)
+    program, refused = scopes_of(traced)
     found = faults(program)
     suspects = [] if "host_constant" in allow else host_constants(program)
     if found or suspects:
-        verdict = investigate(fun, lambda: _program(trace())[0], suspects)
+        verdict = investigate(fun, lambda: scopes_of(trace())[0], suspects)
         # Only the watched trace has the lines of backward rules, but it is the first that runs.
         located = faults(verdict.program) if found else []
         confirmed = {f.message for f in located}
@@ -74,30 +67,19 @@ def program_findings(
     return list(dict.fromkeys([*found, *refused]))
 
 
-def _program(traced: jax.stages.Traced) -> tuple[list[Scope], tuple[Finding, ...]]:
-    """The scopes of a function and its rules, and what a `jaxdiff.jit` in a rule has refused."""
-    program = []
-    try:
-        for scope in scopes_with_rules(Scope.of_traced(traced)):
-            program.append(scope)
-    except PlacementError as error:
-        return program, error.report.findings
-    return program, ()
-
-
 def _as_stale(found: Finding) -> Finding:
     return dataclasses.replace(found, hint=_STALE_HINT)
 
 
-def _place(eqn: core.JaxprEqn | None, scope: Scope | None) -> dict[str, Any]:
-    return at(locate(eqn, scope) or calling_line())
+def _place(step: Step | None, scope: Scope | None) -> dict[str, Any]:
+    return at(locate(step, scope) or calling_line())
 
 
 def _scope_findings(scope: Scope, target: Target) -> Iterator[Finding]:
     for constant in constants(scope):
         yield from _closure_findings(constant, target)
-    for eqn in scope.jaxpr.eqns:
-        yield from _equation_findings(eqn, scope, target)
+    for step in scope.program.steps:
+        yield from _step_findings(step, scope, target)
 
 
 def _option_findings(traced: jax.stages.Traced, target: Target) -> Iterator[Finding]:
@@ -116,7 +98,7 @@ def _transfers(
     destinations: Iterable[Any],
     values: Iterable[Any],
     target: Target,
-    eqn: core.JaxprEqn | None,
+    step: Step | None,
     scope: Scope | None,
 ) -> Iterator[Finding]:
     """The values that are sent to host memory or off the target."""
@@ -132,7 +114,7 @@ def _transfers(
             "transfer",
             f"an array, {describe(value.aval)}, is moved to {where}.",
             "Leave it on the device, or pass allow=['transfer'] if the move is meant.",
-            **_place(eqn, scope),
+            **_place(step, scope),
         )
 
 
@@ -148,32 +130,31 @@ def _closure_findings(constant: Constant, target: Target) -> Iterator[Finding]:
         yield target.misplaced(array, **_place(constant.reader, constant.scope))
 
 
-def _equation_findings(eqn: core.JaxprEqn, scope: Scope, target: Target) -> Iterator[Finding]:
-    name = eqn.primitive.name
-    if name in _CALLBACKS:
-        kind, callback = _CALLBACKS[name]
-        operands = " and ".join(describe(x.aval) for x in eqn.invars[:3])
-        operands += " and more" * (len(eqn.invars) > 3)
+def _step_findings(step: Step, scope: Scope, target: Target) -> Iterator[Finding]:
+    if callback := step.record.calls_host:
+        kind = "debug_callback" if step.primitive in PRINTS else "callback"
+        operands = " and ".join(describe(x.aval) for x in step.operands[:3])
+        operands += " and more" * (len(step.operands) > 3)
         message = f"{callback} calls Python on the host{f', with {operands}' * bool(operands)}."
-        yield finding(kind, message, _CALLBACK_HINTS[kind], **_place(eqn, scope))
-    elif name in _DESTINATIONS:
-        places = eqn.params[_DESTINATIONS[name]]
+        yield finding(kind, message, _CALLBACK_HINTS[kind], **_place(step, scope))
+    elif step.primitive in _DESTINATIONS:
+        places = step.params[_DESTINATIONS[step.primitive]]
         places = places if isinstance(places, tuple | list) else [places]
-        yield from _transfers(places, eqn.outvars, target, eqn, scope)
-    if name == "jit":
-        places = _off_target(eqn.params["in_shardings"], target)
-        yield from _transfers(places, eqn.invars, target, eqn, scope)
-    if _runs_on_host(eqn) and not _runs_on_host(scope.caller):
+        yield from _transfers(places, step.results, target, step, scope)
+    if step.primitive is P.jit:
+        places = _off_target(step.params["in_shardings"], target)
+        yield from _transfers(places, step.operands, target, step, scope)
+    if _runs_on_host(step) and not _runs_on_host(scope.caller):
         yield finding(
             "transfer",
             "compute_on moves a computation, and its operands, to the host.",
             "Compute it on the device, or pass allow=['transfer'] if the move is meant.",
-            **_place(eqn, scope),
+            **_place(step, scope),
         )
 
 
-def _runs_on_host(eqn: core.JaxprEqn | None) -> bool:
-    return eqn is not None and compat.compute_type(eqn) == "device_host"
+def _runs_on_host(step: Step | None) -> bool:
+    return step is not None and compat.compute_type(step.eqn) == "device_host"
 
 
 def _host_constant_findings(verdict: Verdict) -> Iterator[Finding]:

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxdiff._core.ir import Scope
 from jaxdiff._core.source import Location, locate, user_lines
-from jaxdiff._core.walk import Constant, Scope, constants
 from jaxdiff._placement.hosts import is_host_array
+from jaxdiff._placement.scopes import Constant, constants
 from jaxdiff._placement.watch import Handover, Watch
 
 # By id, the constants that an earlier watch saw a library make.

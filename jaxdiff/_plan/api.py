@@ -6,23 +6,24 @@ from typing import Any, Literal
 
 from jax.interpreters import partial_eval
 
+from jaxdiff._core import compat
+from jaxdiff._core.analysis import finish
 from jaxdiff._core.arguments import positions_of
+from jaxdiff._core.ir import Program, Scope
 from jaxdiff._core.report import at
-from jaxdiff._core.walk import Scope
 from jaxdiff._plan import blockers, modes, naming, residuals
-from jaxdiff._plan.activity import Activity
+from jaxdiff._plan.activity import Activities
 from jaxdiff._plan.call import Call
 from jaxdiff._plan.modes import Mode
 from jaxdiff._plan.probe import unevaluable
-from jaxdiff._plan.requests import Node, in_order
+from jaxdiff._plan.requests import Draft, in_order
 from jaxdiff._plan.result import Plan
-from jaxdiff._plan.steps import run
 from jaxdiff._plan.survey import Survey, Visit
 
 _MODES = {"grad": Mode.REVERSE, "jvp": Mode.FORWARD, "hessian": Mode.HESSIAN}
 
 # JAX's reverse mode takes time for each path through the calls. Past both of these limits on its
-# work, in equations and as a multiple of the program's size, it is not asked about the whole.
+# work, in steps and as a multiple of the program's size, it is not asked about the whole.
 _MOST_WORK = 20_000
 _MOST_REUSE = 10
 
@@ -76,33 +77,35 @@ def plan(
 
 
 def _plan(call: Call, mode_name: str) -> Plan:
-    mode, activity = _MODES[mode_name], Activity()
+    mode, activity = _MODES[mode_name], Activities()
     name, location = call.function()
     survey = Survey(activity, search=False)
-    visit = run(survey.visit(call.scope, call.active, None, mode))
+    visit = finish(survey.visit(call.scope, call.active, None, mode))
     whole = mode is Mode.FORWARD or visit.work <= max(_MOST_WORK, _MOST_REUSE * survey.size)
     tally, error = _attempt(call, mode) if whole else (None, None)
     if error is not None or not whole:
-        visit = run(Survey(activity, search=True).visit(call.scope, call.active, None, mode))
+        visit = finish(Survey(activity, search=True).visit(call.scope, call.active, None, mode))
     found = visit.blockers
     if error is not None and tally is not None:
         # Only the Hessian's second pass failed. Some versions of JAX drop a rule inside `scan`,
         # which shows in the gradient's own code and nowhere else.
         gradient = call.trace(modes.reverse)
-        second = run(Survey(activity, search=True).visit(gradient, call.active, None, Mode.FORWARD))
+        second = finish(
+            Survey(activity, search=True).visit(gradient, call.active, None, Mode.FORWARD)
+        )
         kinds = {blocker.kind for blocker in found}
         found = found + [blockers.lost_rule(b) for b in second.blockers if b.kind not in kinds]
     if error is not None and not found:
         found = [blockers.refusal(f"`{name}`", error, location)]
     if not whole and not found:
         try:
-            tally = run(residuals.summed(visit))
+            tally = finish(residuals.summed(visit))
         except Exception as error:
             found = [blockers.refusal(f"`{name}`", error, location)]
     found = [dataclasses.replace(b, **at(location)) if b.file is None else b for b in found]
 
-    arguments = naming.signature(list(call.scope.jaxpr.invars), call.active)
-    root = Node(name, mode, "function", arguments, location, tuple(visit.needs))
+    arguments = naming.signature(call.scope.program.inputs, call.active)
+    root = Draft(name, mode, "function", arguments, location, tuple(visit.needs))
     if _only_calls(visit, root):
         root = root.needs[0]
     root.blocked = bool(found)
@@ -120,7 +123,7 @@ def _attempt(call: Call, mode: Mode) -> tuple[residuals.Tally | None, Exception 
             return residuals.tally(call.scope, []), None
         scope = call.derivative(residuals.kept)
         _check_runnable(scope)
-        tally = residuals.tally(scope, scope.jaxpr.outvars[len(call.scope.jaxpr.outvars) :])
+        tally = residuals.tally(scope, scope.program.outputs[len(call.scope.program.outputs) :])
         if mode is Mode.HESSIAN:
             call.trace(lambda fun, primals: modes.hessian(fun, primals, last=True))
     except Exception as error:
@@ -129,18 +132,18 @@ def _attempt(call: Call, mode: Mode) -> tuple[residuals.Tally | None, Exception 
 
 
 def _check_runnable(derivative: Scope) -> None:
-    """Raises if JAX would. It runs every outer equation, and prunes what it compiles."""
+    """Raises if JAX would. It runs every outer step, and prunes what it compiles."""
     if next(unevaluable(derivative), None) is None:
         return
-    jaxpr = derivative.jaxpr
+    jaxpr = compat.open_jaxpr(derivative.program.jaxpr)[0]
     eager = [y for eqn in jaxpr.eqns for y in eqn.outvars]
     pruned, _ = partial_eval.dce_jaxpr(jaxpr.replace(outvars=eager), True)
-    for _, _, error in unevaluable(Scope(pruned)):
+    for _, _, error in unevaluable(Scope(Program.of(pruned))):
         raise error or TypeError("Forward mode reaches a jax.custom_vjp function.")
 
 
-def _only_calls(visit: Visit, root: Node) -> bool:
+def _only_calls(visit: Visit, root: Draft) -> bool:
     """Whether the function is itself jitted, checkpointed or the like, and so has a request."""
-    if len(visit.scope.jaxpr.eqns) != 1 or len(root.needs) != 1:
+    if len(visit.scope.program.steps) != 1 or len(root.needs) != 1:
         return False
     return root.needs[0].name == root.name

@@ -6,14 +6,13 @@ import traceback
 from collections.abc import Iterator
 
 import jax
-from jax.extend import core
 
+from jaxdiff._core.compat import P
+from jaxdiff._core.ir import Scope, Step, scopes
 from jaxdiff._core.report import Finding, at
 from jaxdiff._core.source import Author, Location, author_of, is_installed, locate
-from jaxdiff._core.walk import Scope, scopes
-from jaxdiff._plan.bodies import RULES
 from jaxdiff._plan.modes import Mode
-from jaxdiff._plan.naming import function_name
+from jaxdiff._plan.naming import function_name, has_rule
 
 _OWN_RULE = (
     "Give the function around it a derivative with jaxdiff.custom_vjp, or pass its inputs through "
@@ -21,14 +20,14 @@ _OWN_RULE = (
 )
 
 
-def while_loop(eqn: core.JaxprEqn) -> Finding:
+def while_loop(step: Step) -> Finding:
     return _blocker(
         "while_loop",
         "Reverse mode cannot differentiate a while_loop, or a fori_loop with traced bounds: the "
         "number of steps to remember is not known in advance.",
         "Use lax.scan or a fori_loop with fixed bounds, jaxdiff.optimize.fixed_point for an "
         "iteration to convergence, or forward mode.",
-        locate(eqn, None),
+        locate(step, None),
     )
 
 
@@ -53,11 +52,11 @@ def closure(subject: str, location: Location | None) -> Finding:
     )
 
 
-def nonlinear_rule(eqn: core.JaxprEqn, error: Exception, location: Location | None) -> Finding:
-    """For a `jaxdiff_tangent` equation, whose error is our own: the cause, then the fix."""
+def nonlinear_rule(step: Step, error: Exception, location: Location | None) -> Finding:
+    """For a `jaxdiff_tangent` step, whose error is our own: the cause, then the fix."""
     message, use, hint = str(error).partition(" Use ")
     if not use:
-        return refusal(f"`{eqn.params['derivative'].name}`", error, location)
+        return refusal(f"`{step.params['derivative'].name}`", error, location)
     return _blocker("nonlinear_rule", message, use.lstrip() + hint, location)
 
 
@@ -68,20 +67,20 @@ def checkpointed_effects(body: Scope, name: str) -> list[Finding]:
             "callback",
             f"`io_callback` has side effects, so the checkpoint of `{name}` cannot run it again.",
             "Move it out of the checkpointed function, or use jax.debug.callback.",
-            locate(eqn, scope),
+            locate(step, scope),
         )
         for scope in scopes(body)
-        for eqn in scope.jaxpr.eqns
-        if eqn.primitive.name == "io_callback"
+        for step in scope.program.steps
+        if step.primitive is P.io_callback
     ]
 
 
-def failed(eqn: core.JaxprEqn, mode: Mode, error: Exception) -> Finding:
-    """The blocker for an equation whose derivative in `mode` raised `error`."""
-    name, location = eqn.primitive.name, locate(eqn, None)
-    if name in RULES or name == "remat2" or isinstance(error, RecursionError):
-        return refusal(f"`{function_name(eqn)}`", error, location)
-    if name.endswith("callback") or name == "ffi_call":
+def failed(step: Step, mode: Mode, error: Exception) -> Finding:
+    """The blocker for a step whose derivative in `mode` raised `error`."""
+    name, location = step.primitive.name, locate(step, None)
+    if has_rule(step) or step.primitive is P.remat2 or isinstance(error, RecursionError):
+        return refusal(f"`{function_name(step)}`", error, location)
+    if step.record.calls_host or step.primitive is P.ffi_call:
         message = f"`{name}` runs code outside JAX, which JAX cannot differentiate."
         return _blocker("callback", message, _OWN_RULE, location)
     if mode is Mode.TRANSPOSE:
@@ -122,10 +121,10 @@ def refusal(subject: str, error: Exception, location: Location | None) -> Findin
     )
 
 
-def in_rule(blocker: Finding, eqn: core.JaxprEqn, mode: Mode) -> Finding:
+def in_rule(blocker: Finding, step: Step, mode: Mode) -> Finding:
     """Says why the code of a rule is differentiated or transposed at all."""
     why = "a Hessian differentiates" if mode is Mode.HESSIAN else "reverse mode transposes"
-    note = f" This is in the derivative rule of `{function_name(eqn)}`, which {why}."
+    note = f" This is in the derivative rule of `{function_name(step)}`, which {why}."
     return dataclasses.replace(blocker, message=blocker.message + note)
 
 
@@ -137,11 +136,11 @@ def lost_rule(blocker: Finding) -> Finding:
     return dataclasses.replace(blocker, hint=blocker.hint + note)
 
 
-def called_from(blocker: Finding, eqn: core.JaxprEqn) -> Finding:
+def called_from(blocker: Finding, step: Step) -> Finding:
     """Moves a blocker that lies in a library to the user's line that calls it."""
     if blocker.file is not None and not is_installed(blocker.file):
         return blocker
-    location = locate(eqn, None)
+    location = locate(step, None)
     if location is None or (blocker.file is not None and is_installed(location.file)):
         return blocker
     return dataclasses.replace(blocker, **at(location))
@@ -161,7 +160,7 @@ def _quoted(error: Exception) -> str:
 
 def _raising_lines(error: BaseException) -> Iterator[Location]:
     """The user's lines behind an error, innermost first."""
-    # JAX attaches, as a cause, the traceback of the equation that it was transforming.
+    # JAX attaches, as a cause, the traceback of the step that it was transforming.
     chain = [error]
     while (cause := chain[-1].__cause__) is not None and cause not in chain:
         chain.append(cause)

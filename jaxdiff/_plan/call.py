@@ -10,18 +10,17 @@ import jax
 from jaxdiff._core import compat
 from jaxdiff._core.arguments import NEEDS_VALUES, Arguments, differentiated, is_array, is_float
 from jaxdiff._core.depth import within_recursion_limit
-from jaxdiff._core.source import Location, calling_line
-from jaxdiff._core.walk import Scope, constants, scopes
+from jaxdiff._core.ir import Program, Scope, replaced, scopes
+from jaxdiff._core.source import Location, calling_line, unwrapped
 from jaxdiff._plan.modes import Arrays, Function
-from jaxdiff._plan.naming import defined_at, unwrapped
-from jaxdiff._rule.traced import replaced
+from jaxdiff._plan.naming import defined_at
 
 
 class Call:
     """Traces `fun(*args, **kwargs)`, and any transformation of it, on types alone.
 
     Attributes:
-        scope: The function's jaxpr, whose inputs are the traced leaves of the arguments.
+        scope: The function's program, whose inputs are the traced leaves of the arguments.
         active: Which of those inputs are differentiated.
     """
 
@@ -66,14 +65,16 @@ class Call:
 
             return transform(fun, list(compress(arrays, self.active)))
 
-        return Scope.of(jax.make_jaxpr(transformed)(*compress(self._leaves, self._traced)))
+        return Scope(Program.of(jax.make_jaxpr(transformed)(*compress(self._leaves, self._traced))))
 
     def derivative(self, transform: Callable[[Function, Arrays], Any]) -> Scope:
         """As `trace`, but raises for an escaped tracer, which JAX notices only as it runs."""
         root = self.trace(transform)
-        outer = {id(value) for _, value in self.scope.consts}
+        outer = {id(x.constant) for x in self.scope.program.variables.values()}
         for scope in scopes(root):
-            for value, _, _ in constants(scope):
+            program = scope.program
+            read = (*(x for step in program.steps for x in step.operands), *program.outputs)
+            for value in (node.constant for node in read):
                 if not isinstance(value, jax.core.Tracer) or id(value) in outer:
                     continue
                 # Only a `jit` or `vmap` around the plan has any business among the constants.
@@ -82,7 +83,7 @@ class Call:
         return root
 
     def argument_names(self) -> list[str]:
-        """The name of the argument that each input of the jaxpr is a leaf of."""
+        """The name of the argument that each input of the program is a leaf of."""
         paths = map(self._arguments.path, compress(range(len(self._leaves)), self._traced))
         return [re.split(r"[.\[]", path, maxsplit=1)[0] for path in paths]
 

@@ -12,7 +12,7 @@ Arrays = Sequence[Any]
 Function = Callable[..., list[Any]]
 
 # Which operands or results of an equation something holds for.
-Mask = tuple[bool, ...]
+Flags = tuple[bool, ...]
 
 
 class Mode(enum.Enum):

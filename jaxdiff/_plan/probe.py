@@ -1,4 +1,4 @@
-"""Asks JAX about the derivative of one equation, so that no table of primitives can go stale."""
+"""Asks JAX about the derivative of one step, so that no table of primitives can go stale."""
 
 import contextlib
 import functools
@@ -7,29 +7,29 @@ from itertools import compress
 from typing import Any, TypeVar
 
 import jax
-from jax.extend import core, linear_util, source_info_util
 from jax.interpreters import partial_eval
 
-from jaxdiff._core import compat
-from jaxdiff._core.evaluate import bind, evaluate
-from jaxdiff._core.rules import checks_vma_in
-from jaxdiff._core.walk import Scope, equation_count, scopes
+from jaxdiff._core import compat, custom
+from jaxdiff._core.analysis import Recursive, finish
+from jaxdiff._core.compat import P
+from jaxdiff._core.ir import (
+    Program,
+    Scope,
+    Step,
+    bind,
+    evaluate,
+    is_inexact,
+    replaced,
+    scopes,
+    size,
+)
+from jaxdiff._core.primitives import Kind, Linear
 from jaxdiff._plan import modes
-from jaxdiff._plan.bodies import RULES, unrolled_size
-from jaxdiff._plan.modes import Arrays, Function, Mask, Mode
-from jaxdiff._plan.naming import definition
-from jaxdiff._plan.steps import run
-from jaxdiff._rule.traced import is_inexact, replaced
+from jaxdiff._plan.modes import Arrays, Flags, Function, Mode
+from jaxdiff._plan.naming import definition, has_rule
+from jaxdiff._rule.primitives import call_p, tangent_p
 
 T = TypeVar("T")
-
-# These have every derivative at every shape. Not asking about them only saves time.
-_PLAIN = {
-    *("add", "add_any", "sub", "mul", "div", "neg", "square", "sqrt", "rsqrt", "abs", "max", "min"),
-    *("exp", "log", "log1p", "sin", "cos", "tanh", "logistic", "dot_general", "reduce_sum"),
-    *("broadcast_in_dim", "concatenate", "convert_element_type", "reshape", "slice", "squeeze"),
-    *("select_n", "transpose"),
-}
 
 _LARGEST_RULE = 2_000
 _MOST_REUSE = 50
@@ -43,41 +43,35 @@ _DERIVATIVES: dict[Mode, Callable[[Function, Arrays], Any]] = {
 
 
 class Probe:
-    """One equation, and which of its operands depend on the differentiated arguments.
+    """One step, and which of its operands depend on the differentiated arguments.
 
     Args:
-        eqn: The equation.
-        scope: The scope that holds it.
+        step: The step.
         active: The operands that have a tangent.
         answers: What earlier probes of this program have learnt.
     """
 
-    def __init__(
-        self, eqn: core.JaxprEqn, scope: Scope, active: Mask, answers: dict[Hashable, Any]
-    ) -> None:
-        self.eqn, self.scope, self.active, self._answers = eqn, scope, active, answers
-        self.inexact = tuple(is_inexact(y.aval) for y in eqn.outvars)
+    def __init__(self, step: Step, active: Flags, answers: dict[Hashable, Any]) -> None:
+        self.step, self.active, self._answers = step, active, answers
+        self.inexact = tuple(is_inexact(y.aval) for y in step.results)
         # A ref's derivative depends on the code around it, so that cannot be asked here.
-        self._plain = eqn.primitive.name in _PLAIN or any(map(is_ref, [*eqn.invars, *eqn.outvars]))
+        self._plain = _is_ordinary(step) or any(x.is_ref for x in (*step.operands, *step.results))
 
     @functools.cached_property
     def vast(self) -> int:
         """The size of a forward rule with too many paths to try reverse mode on, or else 0."""
 
-        def size(jaxpr: Any) -> int:
-            return run(unrolled_size(jaxpr, self._answers))
-
         def ask() -> int:
-            if size(self.eqn.params["call_jaxpr"]) <= _LARGEST_RULE:
+            if finish(_unrolled_size(self.step.body)) <= _LARGEST_RULE:
                 return 0
             if (code := self.tangent_code(self.inexact)) is None:
                 return 0
-            distinct = equation_count(Scope.of(code))
-            return size(code) if size(code) > _MOST_REUSE * distinct else 0
+            unrolled = finish(_unrolled_size(code))
+            return unrolled if unrolled > _MOST_REUSE * size(code) else 0
 
-        return self._cached("vast", ask) if self.eqn.primitive.name == "custom_jvp_call" else 0
+        return self._cached("vast", ask) if self.step.primitive is P.custom_jvp_call else 0
 
-    def perturbed(self, mode: Mode) -> Mask:
+    def perturbed(self, mode: Mode) -> Flags:
         """The results that have a tangent. Where JAX fails, those that could have one."""
         if mode is Mode.TRANSPOSE:
             return (True,) * len(self.inexact)
@@ -85,7 +79,7 @@ class Probe:
             return self.inexact
         first = jax.jvp if mode is Mode.FORWARD or self.vast else lambda f, xs, _: jax.vjp(f, *xs)
 
-        def ask() -> Mask:
+        def ask() -> Flags:
             found = [self.inexact]
 
             def watch(fun: Function, *primals: Any) -> None:
@@ -97,24 +91,24 @@ class Probe:
 
         return self._cached(("perturbed", mode is Mode.FORWARD), ask)
 
-    def reads(self, live: Mask, mode: Mode) -> Mask:
+    def reads(self, live: Flags, mode: Mode) -> Flags:
         """The operands whose tangents enter those of the `live` results."""
         if not any(live):
             return (False,) * len(self.active)
         # Reverse mode does not look into a high-level primitive for tangents that it ignores.
-        opaque = self.eqn.primitive.name == "call_hi_primitive"
+        opaque = self.step.eqn.primitive is P.call_hi_primitive
         if self._plain or opaque or mode in (Mode.FORWARD, Mode.TRANSPOSE):
             return self.active
 
-        def ask() -> Mask:
+        def ask() -> Flags:
             if (tangents := self.tangent_code(live)) is None:
                 return self.active
-            used = partial_eval.dce_jaxpr(compat.open_jaxpr(tangents)[0], True)[1]
+            used = partial_eval.dce_jaxpr(compat.open_jaxpr(tangents.jaxpr)[0], True)[1]
             return tuple(replaced(self.active, self.active, used[-sum(self.active) :]))
 
         return self._cached(("reads", live), ask)
 
-    def error(self, live: Mask, mode: Mode) -> Exception | None:
+    def error(self, live: Flags, mode: Mode) -> Exception | None:
         """What JAX raises as it traces the derivative of the `live` results."""
         if self._plain and mode is not Mode.TRANSPOSE:
             return None
@@ -130,30 +124,30 @@ class Probe:
 
         return self._cached((mode, live), ask)
 
-    def closes_over_tracer(self) -> bool:
-        """Whether the equation's rule needs a traced value that is not its argument."""
-        if self.eqn.primitive.name not in ("custom_jvp_call", "custom_vjp_call"):
+    def closes_over_tracer(self, scope: Scope) -> bool:
+        """Whether the step's rule needs a traced value that is not its argument."""
+        if self.step.primitive not in (P.custom_jvp_call, P.custom_vjp_call):
             return False
-        if any(self.active[: self.eqn.params["num_consts"]]):
+        if any(self.active[: compat.closed_over(self.step.eqn)]):
             return True
         # The outermost rules really run at once, while what they close over is still there.
-        if self.scope.caller is None:
+        if scope.caller is None:
             return False
         try:
             code = self._trace(modes.forward, self.inexact)
         except Exception as error:
             return isinstance(error, jax.errors.UnexpectedTracerError)
-        return any(isinstance(value, jax.core.Tracer) for value in code.consts)
+        return any(isinstance(x.constant, jax.core.Tracer) for x in code.variables.values())
 
-    def tangent_code(self, results: Mask) -> Any:
-        """The jaxpr from the operands and then their tangents to the tangents of `results`."""
-        moving = [x.aval.to_tangent_aval() for x in compress(self.eqn.invars, self.active)]
+    def tangent_code(self, results: Flags) -> Program | None:
+        """The program from the operands and then their tangents to the tangents of `results`."""
+        moving = [x.aval.to_tangent_aval() for x in compress(self.step.operands, self.active)]
         with contextlib.suppress(Exception):
             return self._trace(lambda fun, xs, *ts: jax.jvp(fun, xs, list(ts))[1], results, moving)
         return None
 
-    def gradient_code(self, live: Mask) -> Any:
-        """The jaxpr of both passes of reverse mode, with the lines of a user's rule on it."""
+    def gradient_code(self, live: Flags) -> Program | None:
+        """The program of both passes of reverse mode, with the lines of a user's rule on it."""
         with contextlib.suppress(Exception):
             return self._trace(modes.reverse, live, apply=_bind_with_lines)
         return None
@@ -161,32 +155,28 @@ class Probe:
     def _trace(
         self,
         transform: Callable[..., Any],
-        results: Mask | None = None,
+        results: Flags | None = None,
         extra: Sequence[Any] = (),
-        apply: Callable[..., Sequence[Any]] = bind,
-    ) -> Any:
-        eqn, n = self.eqn, len(self.active)
-        if eqn.primitive.name in RULES and definition(eqn) is not None:
-            # Otherwise every equation of the user's rule would get the line of the call.
-            eqn = eqn.replace(source_info=source_info_util.new_source_info())
+        apply: Callable[..., Sequence[Any]] | None = None,
+    ) -> Program:
+        step, n = self.step, len(self.active)
+        # With `bind`, every step of the user's rule would get the line of the call.
+        apply = apply or (custom.call if has_rule(step) and definition(step) else bind)
 
         def transformed(*args: Any) -> Any:
             def fun(*moving: Any) -> list[Any]:
-                outputs = apply(eqn, replaced(args[:n], self.active, moving))
+                outputs = apply(step, replaced(args[:n], self.active, moving))
                 return list(outputs if results is None else compress(outputs, results))
 
             return transform(fun, list(compress(args, self.active)), *args[n:])
 
-        try:
-            return _trace_at(eqn, self.scope, transformed, extra)
-        finally:
-            if eqn.params.get("symbolic_zeros"):
-                compat.forget_forward_rule(eqn)
+        with compat.tracing_rule(step.eqn):
+            return Program.trace(transformed, *(x.aval for x in step.operands), *extra)
 
     def _cached(self, question: Hashable, ask: Callable[[], T]) -> T:
-        eqn = self.eqn
-        types = tuple(x.aval for x in eqn.invars)
-        key = question, eqn.primitive, tuple(eqn.params.items()), types, self.active
+        step = self.step
+        types = tuple(x.aval for x in step.operands)
+        key = question, step.eqn.primitive, tuple(step.params.items()), types, self.active
         try:
             known = key in self._answers
         except TypeError:
@@ -196,46 +186,47 @@ class Probe:
         return self._answers[key]
 
 
-def is_ref(atom: Any) -> bool:
-    return isinstance(atom.aval, jax.ref.AbstractRef)
+def _is_ordinary(step: Step) -> bool:
+    """Whether a step has every derivative at every shape. Not asking about it only saves time."""
+    record = step.record
+    is_entrywise = record.kind is Kind.ENTRYWISE and (
+        record.gentle or record.grows or record.domain
+    )
+    is_linear = record.linear is Linear.ALL and record.kind in (Kind.ENTRYWISE, Kind.BLOCK)
+    return bool(is_entrywise or is_linear or step.primitive in (P.dot_general, P.reshape, P.slice))
 
 
-def unevaluable(root: Scope) -> Iterator[tuple[core.JaxprEqn, Scope, Exception | None]]:
-    """The equations of a forward derivative that JAX traces, and refuses only to run."""
+def _unrolled_size(program: Program) -> Recursive[int]:
+    """The number of steps, with those of a shared program counted at each call."""
+    if "unrolled" not in program.memo:
+        total = len(program.steps)
+        for step in program.steps:
+            for inner in step.programs:
+                total += yield _unrolled_size(inner)
+        program.memo["unrolled"] = total
+    return program.memo["unrolled"]
+
+
+def unevaluable(root: Scope) -> Iterator[tuple[Step, Scope, Exception | None]]:
+    """The steps of a forward derivative that JAX traces, and refuses only to run."""
     for scope in scopes(root):
-        for eqn in scope.jaxpr.eqns:
-            if eqn.primitive.name == "custom_lin":
-                yield eqn, scope, None
-            elif eqn.primitive.name == "jaxdiff_tangent":
+        for step in scope.program.steps:
+            if step.primitive is P.custom_lin:
+                yield step, scope, None
+            elif step.primitive is tangent_p:
                 try:
-                    _trace_at(eqn, scope, functools.partial(eqn.primitive.impl, **eqn.params))
+                    with scope.inside():
+                        push_forward = functools.partial(tangent_p.impl, **step.params)
+                        jax.make_jaxpr(push_forward)(*(x.aval for x in step.operands))
                 except Exception as error:
-                    yield eqn, scope, error
+                    yield step, scope, error
 
 
-def _trace_at(
-    eqn: core.JaxprEqn, scope: Scope, fun: Callable[..., Any], extra: Sequence[Any] = ()
-) -> Any:
-    """Traces a function of an equation's operands, in the equation's mesh."""
-    with eqn.ctx.manager:
-        mesh = jax.sharding.get_abstract_mesh()
-        axes = [(name, mesh.shape[name]) for name in mesh.manual_axes]
-        with compat.check_vma(checks_vma_in(scope if axes else None)):
-            return jax.make_jaxpr(fun, axis_env=axes)(*(x.aval for x in eqn.invars), *extra)
-
-
-def _bind_with_lines(eqn: core.JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:
+def _bind_with_lines(step: Step, operands: Sequence[Any]) -> Sequence[Any]:
     """Binds so that the code of a backward rule has its own lines, not that of the call."""
-    if eqn.primitive.name == "jaxdiff_call":
-        twin = jax.make_jaxpr(lambda *args: eqn.params["rule"].with_vjp(*args))(*operands)
-        return evaluate(Scope.of(twin), operands, _bind_with_lines)
-    if eqn.primitive.name != "custom_vjp_call":
-        return bind(eqn, operands)
-    rule = eqn.params["bwd"]
-
-    def backward(*args: Any) -> Any:
-        with compat.own_tracebacks():
-            return rule.call_wrapped(*args)
-
-    unpinned = linear_util.wrap_init(backward, debug_info=rule.debug_info)
-    return bind(eqn.replace(params={**eqn.params, "bwd": unpinned}), operands)
+    if step.primitive is call_p:
+        twin = Program.trace(step.params["rule"].with_vjp, *operands)
+        return evaluate(twin, operands, _bind_with_lines)
+    if not has_rule(step) or definition(step) is None:
+        return bind(step, operands)
+    return custom.call(step.with_equation(compat.with_own_lines(step.eqn)), operands)

@@ -7,18 +7,15 @@ from itertools import compress
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend import core
 
 from jaxdiff._core import compat
-from jaxdiff._core.evaluate import bind, evaluate
+from jaxdiff._core.analysis import Recursive
+from jaxdiff._core.ir import Node, Program, Scope, Step, bind, evaluate, replaced
 from jaxdiff._core.source import Location, locate
-from jaxdiff._core.walk import Scope
-from jaxdiff._plan.bodies import Bodies, bodies
+from jaxdiff._plan.activity import is_transparent
 from jaxdiff._plan.modes import Arrays, Function
 from jaxdiff._plan.result import Residual
-from jaxdiff._plan.steps import Steps
 from jaxdiff._plan.survey import Visit
-from jaxdiff._rule.traced import replaced
 
 # A line, the position of an input, or the name of a source that has neither.
 Origin = Location | int | str
@@ -57,66 +54,42 @@ def kept(fun: Function, primals: Arrays) -> list[Any]:
     return [*outputs, *jax.tree.leaves(pullback)]
 
 
-def tally(scope: Scope, atoms: Sequence[Any]) -> Tally:
+def tally(scope: Scope, nodes: Sequence[Node]) -> Tally:
     """Adds up some values of a scope, each once."""
-    total, origins = Tally(Counter(), Counter()), _Origins()
-    for atom in {id(atom): atom for atom in atoms}.values():
-        if hasattr(atom.aval, "dtype"):
-            origin = origins.of(atom, scope)
-            total.nbytes[origin] += math.prod(atom.aval.shape) * atom.aval.dtype.itemsize
+    total = Tally(Counter(), Counter())
+    for node in dict.fromkeys(nodes):
+        if hasattr(node.aval, "dtype"):
+            origin = _origin(node, scope)
+            total.nbytes[origin] += math.prod(node.shape) * node.aval.dtype.itemsize
             total.arrays[origin] += 1
     return total
 
 
-class _Origins:
-    """Finds where values come from. It reads each call once, as one may return thousands."""
+def _origin(node: Node, scope: Scope) -> Origin:
+    """Follows a value into the calls that return it, and out of those that only pass it on."""
+    while True:
+        step, caller = node.step, scope.caller
+        if step is not None:
+            if not is_transparent(step) or node.position < len(step.layout.carry):
+                return locate(step, scope) or "library code"
+            # The branches that do not compute a residual fill its place with a constant.
+            programs = [body.program for body in step.layout.bodies]
+            program = next(
+                (p for p in programs if _is_computed(p.outputs[node.position])), programs[0]
+            )
+            node, scope = program.outputs[node.position], Scope(program, step, scope)
+        elif caller is None or scope.parent is None:
+            return node.position if node.constant is None else "constants"
+        else:
+            positions = caller.layout.bodies[0].positions
+            if node.constant is not None or positions[node.position] in caller.layout.carry:
+                return locate(None, scope) or "constants"
+            node, scope = caller.operands[positions[node.position]], scope.parent
 
-    def __init__(self) -> None:
-        self._makers: dict[int, dict[core.Var, Any]] = {}
-        self._bodies: dict[tuple[int, Scope], Bodies | None] = {}
 
-    def of(self, atom: Any, scope: Scope) -> Origin:
-        """Follows a value into the calls that return it, and out of those that only pass it on."""
-        while True:
-            maker = self._maker(atom, scope)
-            caller, parent = scope.caller, scope.parent
-            if isinstance(maker, tuple):
-                eqn, index = maker
-                inner = self._inside(eqn, scope)
-                if inner is None or index < len(inner.carried):
-                    return locate(eqn, scope) or "library code"
-                # The branches that do not compute a residual fill its place with a constant.
-                real = (s for s in inner.scopes if self._is_computed(s.jaxpr.outvars[index], s))
-                scope = next(real, inner.scopes[0])
-                atom = scope.jaxpr.outvars[index]
-            elif caller is None or parent is None:
-                return "constants" if maker is None else maker
-            else:
-                outer = self._inside(caller, parent)
-                if maker is None or outer is None or maker in outer.carried:
-                    return locate(None, scope) or "constants"
-                atom, scope = caller.invars[outer.skipped + maker], parent
-
-    def _inside(self, eqn: core.JaxprEqn, scope: Scope) -> Bodies | None:
-        if (key := (id(eqn), scope)) not in self._bodies:
-            self._bodies[key] = bodies(eqn, scope)
-        return self._bodies[key]
-
-    def _maker(self, atom: Any, scope: Scope) -> Any:
-        """An input's position, a result's equation and position, or `None` for a constant."""
-        jaxpr = scope.jaxpr
-        if id(jaxpr) not in self._makers:
-            self._makers[id(jaxpr)] = {
-                **{x: i for i, x in enumerate(jaxpr.invars)},
-                **{y: (eqn, i) for eqn in jaxpr.eqns for i, y in enumerate(eqn.outvars)},
-            }
-        return None if isinstance(atom, core.Literal) else self._makers[id(jaxpr)].get(atom)
-
-    def _is_computed(self, atom: Any, scope: Scope) -> bool:
-        maker = self._maker(atom, scope)
-        if isinstance(maker, tuple):
-            return not all(isinstance(x, core.Literal) for x in maker[0].invars)
-        return maker is not None
+def _is_computed(node: Node) -> bool:
+    operands = [node] if node.step is None else node.step.operands
+    return any(x.constant is None for x in operands)
 
 
 class _Kept(NamedTuple):
@@ -127,22 +100,22 @@ class _Kept(NamedTuple):
     outputs: list[bool]
 
 
-def summed(root: Visit) -> Steps[Tally | None]:
+def summed(root: Visit) -> Recursive[Tally | None]:
     """The residuals of a program with too many calls to trace, from one trace of each callee.
 
     Returns `None` if too much lies in a loop, branch or checkpoint, where they do not simply add.
     """
     known: dict[Visit, _Kept] = {}
 
-    def measure(visit: Visit) -> Steps[bool]:
-        large = {eqn: call for eqn, call in visit.jits.items() if call.work > _SMALL_CALL}
+    def measure(visit: Visit) -> Recursive[bool]:
+        large = {step: call for step, call in visit.jits.items() if call.work > _SMALL_CALL}
         rest = visit.work - sum(call.work for call in large.values())
-        if rest > _MOST_WORK + _SMALL_CALL * len(visit.scope.jaxpr.eqns):
+        if rest > _MOST_WORK + _SMALL_CALL * len(visit.scope.program.steps):
             return False
         for call in large.values():
             if call not in known and not (yield measure(call)):
                 return False
-        known[visit] = _measure(visit, {eqn: (c, known[c]) for eqn, c in large.items()}, root)
+        known[visit] = _measure(visit, {step: (c, known[c]) for step, c in large.items()}, root)
         return True
 
     return known[root].own if (yield measure(root)) else None
@@ -157,15 +130,15 @@ def _linked(results: list[Any], operands: list[Any]) -> list[Any]:
 _linked.defvjp(lambda results, _: (results, None), lambda *_: (None, None))
 
 
-def _measure(visit: Visit, large: dict[int, tuple[Visit, _Kept]], root: Visit) -> _Kept:
+def _measure(visit: Visit, large: dict[Step, tuple[Visit, _Kept]], root: Visit) -> _Kept:
     held: list[Any] = []
 
-    def apply(eqn: core.JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:
-        if id(eqn) not in large:
-            return bind(eqn, operands)
-        call, callee = large[id(eqn)]
+    def apply(step: Step, operands: Sequence[Any]) -> Sequence[Any]:
+        if step not in large:
+            return bind(step, operands)
+        call, callee = large[step]
         values = list(map(compat.untraced, operands))
-        results = bind(eqn, values)
+        results = bind(step, values)
         held.extend([*compress(values, callee.inputs), *compress(results, callee.outputs)])
         linked = _linked(
             list(compress(results, call.perturbed)), list(compress(operands, call.reads))
@@ -174,20 +147,20 @@ def _measure(visit: Visit, large: dict[int, tuple[Visit, _Kept]], root: Visit) -
 
     def forward_pass(*inputs: Any) -> Any:
         def fun(*moving: Any) -> Any:
-            outputs = evaluate(visit.scope, replaced(inputs, visit.active, moving), apply)
+            outputs = evaluate(visit.scope.program, replaced(inputs, visit.active, moving), apply)
             return list(compress(outputs, visit.live)), outputs
 
         _, pullback, outputs = jax.vjp(fun, *compress(inputs, visit.active), has_aux=True)
         return outputs, held, jax.tree.leaves(pullback)
 
-    scope = Scope.of(jax.make_jaxpr(forward_pass)(*(x.aval for x in visit.scope.jaxpr.invars)))
+    scope = Scope(Program.trace(forward_pass, *(x.aval for x in visit.scope.program.inputs)))
     n = len(visit.live)
-    inputs, outputs, atoms = scope.jaxpr.invars, scope.jaxpr.outvars[:n], scope.jaxpr.outvars[n:]
+    program = scope.program
+    inputs, outputs, nodes = program.inputs, program.outputs[:n], dict.fromkeys(program.outputs[n:])
     # The caller counts these, since it may keep them too.
-    shared = set() if visit is root else set(map(id, [*inputs, *outputs]))
-    own = tally(scope, [atom for atom in atoms if id(atom) not in shared])
+    shared = set() if visit is root else {*inputs, *outputs}
+    own = tally(scope, [node for node in nodes if node not in shared])
     for _, callee in large.values():
         own.nbytes.update(callee.own.nbytes)
         own.arrays.update(callee.own.arrays)
-    ids = set(map(id, atoms))
-    return _Kept(own, [id(x) in ids for x in inputs], [id(y) in ids for y in outputs])
+    return _Kept(own, [x in nodes for x in inputs], [y in nodes for y in outputs])

@@ -9,8 +9,9 @@ import jax
 from jax.extend.core import valid_jaxtype
 
 from jaxdiff._core.compat import is_staging
+from jaxdiff._core.key import TraceCache
 from jaxdiff._rule.primitives import call
-from jaxdiff._rule.traced import Rule, TraceCache, is_mutable
+from jaxdiff._rule.traced import Rule, is_mutable
 
 T = TypeVar("T")
 
@@ -169,7 +170,7 @@ class custom_vjp(Generic[T]):
         reverse_only.defvjp(self.fwd, self.bwd, *self._options)
         plain, with_vjp = (functools.partial(flat, f) for f in (self.fun, reverse_only))
         rule = Rule(self._name, plain, with_vjp, leaves)
-        rule.source = self.fun
+        rule.source, rule.passes = self.fun, (self.fwd, self.bwd)
         return rule, result_types[0][0]
 
 

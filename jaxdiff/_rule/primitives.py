@@ -7,6 +7,7 @@
 runs the backward rule as written. Only forward mode evaluates it, by transposing that rule.
 """
 
+import functools
 from collections.abc import Sequence
 from itertools import compress
 from typing import Any
@@ -15,8 +16,11 @@ import jax
 from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
+from jaxdiff._core.custom import Custom
+from jaxdiff._core.ir import CONTROLS, Control, Program, Step, is_inexact, replaced
+from jaxdiff._core.source import code_of
 from jaxdiff._rule.linearity import maps_zero_to_zero
-from jaxdiff._rule.traced import Derivative, Rule, is_inexact, replaced
+from jaxdiff._rule.traced import Derivative, FlatFunction, Rule
 
 call_p = Primitive("jaxdiff_call")
 call_p.multiple_results = True
@@ -166,3 +170,31 @@ tangent_p.to_lojax = _push_forward  # type: ignore[method-assign]
 ad.primitive_jvps[tangent_p] = _tangent_jvp
 ad.primitive_transposes[tangent_p] = _tangent_transpose
 batching.fancy_primitive_batchers[tangent_p] = _tangent_batch
+
+
+class _Call(Custom):
+    def function(self, step: Step) -> tuple[str, str | None, int]:
+        rule = step.params["rule"]
+        code = code_of(rule.source)
+        return rule.name, code and code.co_filename, code.co_firstlineno if code else 0
+
+    def rule_files(self, step: Step) -> list[str | None]:
+        return [code and code.co_filename for code in map(code_of, step.params["rule"].passes)]
+
+    def replacement(
+        self, step: Step, fun: FlatFunction, with_rule: FlatFunction, args: Sequence[Any]
+    ) -> Sequence[Any]:
+        return call(step.params["rule"].like(fun, with_rule, args), *args)
+
+
+class _Tangent(Control):
+    def expansion(self, step: Step) -> Program | None:
+        avals = (x.aval for x in step.operands)
+        try:
+            return Program.trace(functools.partial(_push_forward, **step.params), *avals)
+        except TypeError:  # The backward rule is not linear, as when it clips the gradient.
+            return None
+
+
+CONTROLS[call_p] = _Call("jaxdiff.custom_vjp", forward=False)
+CONTROLS[tangent_p] = _Tangent()

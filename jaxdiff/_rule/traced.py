@@ -2,54 +2,20 @@
 
 import dataclasses
 import functools
-import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from itertools import compress
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
-from jaxdiff._core.compat import held_weakly, trace_context
+from jaxdiff._core.compat import held_weakly
+from jaxdiff._core.ir import is_inexact, replaced
+from jaxdiff._core.key import TraceCache
 
-T = TypeVar("T")
 FlatFunction = Callable[..., Sequence[jax.Array]]
-
-
-class TraceCache(Generic[T]):
-    """The most recent traces of one function.
-
-    JAX's own caches hold their values strongly. A traced rule refers back to its function, so
-    there it would keep every closure that ever had a rule alive. This one dies with its owner.
-    """
-
-    _SIZE = 256
-
-    def __init__(self) -> None:
-        self._entries: dict[Hashable, T] = {}
-        self._lock = threading.Lock()
-
-    def get(self, key: Hashable, args: Sequence[Any], trace: Callable[[], T]) -> T:
-        """Returns `trace()`, cached on `key`, the types of `args` and JAX's settings."""
-        key = key, tuple(map(jax.typeof, args)), trace_context()
-        try:
-            hash(key)
-        except TypeError:
-            return trace()
-        value = self._entries.get(key)
-        if value is None:
-            value = trace()
-        with self._lock:
-            self._entries.pop(key, None)
-            self._entries[key] = value
-            if len(self._entries) > self._SIZE:
-                del self._entries[next(iter(self._entries))]
-        return value
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return TraceCache, ()  # A pickled owner starts afresh.
 
 
 @held_weakly
@@ -81,9 +47,9 @@ class Rule:
         self._derivatives: TraceCache[Derivative] = TraceCache()
         self._batched: TraceCache[Rule] = TraceCache()
         self.primal = self._trace(fun, args, "The function")
-        self.source: Any = None  # The function as its author wrote it.
-        # For each leading axis of the results that `vmap` made, that axis in each argument.
-        self.mapped_axes: list[tuple[int | None, ...]] = []
+        # The function, and the two passes of its rule, as their author wrote them.
+        self.source: Any = None
+        self.passes: tuple[Any, ...] = ()
 
     def __repr__(self) -> str:
         return self.name
@@ -95,15 +61,16 @@ class Rule:
     def derivative(self, perturbed: tuple[bool, ...], args: Sequence[Any]) -> Derivative:
         return self._derivatives.get(perturbed, args, lambda: self._differentiate(perturbed, args))
 
+    def like(self, fun: FlatFunction, with_vjp: FlatFunction, args: Sequence[Any]) -> "Rule":
+        """A rule that is derived from this one, and has its name and its author."""
+        rule = Rule(self.name, fun, with_vjp, args)
+        rule.source, rule.passes = self.source, self.passes
+        return rule
+
     def batched(self, args: Sequence[Any], **vmap_options: Any) -> "Rule":
         def trace() -> Rule:
             fun = jax.vmap(jaxpr_as_fun(self.primal), **vmap_options)
-            rule = Rule(self.name, fun, jax.vmap(self.with_vjp, **vmap_options), args)
-            rule.source = self.source
-            outer = vmap_options["in_axes"]
-            inner = (tuple(map(_shifted, axes, outer)) for axes in self.mapped_axes)
-            rule.mapped_axes = [outer, *inner]
-            return rule
+            return self.like(fun, jax.vmap(self.with_vjp, **vmap_options), args)
 
         return self._batched.get(tuple(vmap_options.items()), args, trace)
 
@@ -151,24 +118,10 @@ class Rule:
         return jaxpr
 
 
-def replaced(values: Sequence[Any], chosen: Sequence[bool], new: Sequence[Any]) -> list[Any]:
-    """Returns `values` with the chosen ones replaced, in order, by `new`."""
-    rest = iter(new)
-    return [next(rest) if c else x for x, c in zip(values, chosen, strict=True)]
-
-
 def is_mutable(value: Any) -> bool:
     """Whether `value` holds data that can change without changing its hash."""
     by_identity = type(value).__hash__ is object.__hash__
     return by_identity and hasattr(value, "__dict__") and not callable(value)
-
-
-def is_inexact(x: Any) -> bool:
-    return hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.inexact)
-
-
-def _shifted(axis: int | None, inserted: int | None) -> int | None:
-    return axis if axis is None or inserted is None else axis + (axis >= inserted)
 
 
 def _cast(cotangent: jax.Array, dtype: np.dtype) -> jax.Array:

@@ -1,21 +1,26 @@
 """The public `safe`."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import jax
+import numpy as np
 
-from jaxdiff._core import compat
+from jaxdiff._core import compat, control
 from jaxdiff._core.depth import within_recursion_limit
-from jaxdiff._core.walk import Scope
-from jaxdiff._safe.activity import Reach
-from jaxdiff._safe.build import Builder
+from jaxdiff._core.flat import Builder, TooLarge
+from jaxdiff._core.ir import Node, Program, all_steps
+from jaxdiff._core.key import TraceCache, key_of
+from jaxdiff._core.refs import can_discharge, without_refs
+from jaxdiff._safe import arrays, nested  # noqa: F401  Each fills in its part of `RULES`.
+from jaxdiff._safe.custom import FACTS, has_users_rule
 from jaxdiff._safe.cuts import is_perturbed, reroute
-from jaxdiff._safe.frame import Frame
+from jaxdiff._safe.facts import VARYING, Extent, Fact, of_constant, runs_once
+from jaxdiff._safe.frame import Frame, Settings
 from jaxdiff._safe.kinks import KinkBuilder
 from jaxdiff._safe.masks import ALL, NONE, Mask
-from jaxdiff._safe.program import Node
+from jaxdiff._safe.values import Values
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -65,12 +70,12 @@ def safe(fun: F, *, has_aux: bool = False, kinks: bool = True) -> F:
         if not compat.is_transforming():
             return call()
         with within_recursion_limit("safe"):
-            return _repaired(call, has_aux, KinkBuilder() if kinks else Builder())
+            return _repaired(call, has_aux, KinkBuilder if kinks else Builder)
 
     return cast(F, safe_fun)
 
 
-def _repaired(call: Callable[[], Any], has_aux: bool, builder: Builder) -> Any:
+def _repaired(call: Callable[[], Any], has_aux: bool, builder: type[Builder]) -> Any:
     seen: dict[str, Any] = {}
 
     def flat() -> list[Any]:
@@ -83,27 +88,84 @@ def _repaired(call: Callable[[], Any], has_aux: bool, builder: Builder) -> Any:
         return list(traced.values())
 
     # The arguments are closed over, so only those that are traced already become inputs.
-    scope = Scope.of(jax.make_jaxpr(flat)())
-    tracers = [(var, x) for var, x in scope.consts if isinstance(x, jax.core.Tracer)]
-    nodes = [builder.input(x, var.aval) for var, x in tracers]
-    inputs = [x for _, x in tracers]
-    program = builder.finish(nodes, builder.inline(scope, []))
-
-    frame = Frame(program, inputs, builder, list(map(_activity, nodes, inputs)))
-    is_main = [i < seen["main"] for i in seen["traced"]]
-    results = frame.run([ALL if main else NONE for main in is_main])
+    program = Program.trace(flat)
+    is_main = tuple(i < seen["main"] for i in seen["traced"])
+    # An eager loop or branch is compiled whenever it is built, so it had better be built once.
+    compiles = not compat.is_staging() and any(
+        isinstance(step.control, control.Loop | control.Cond) for step in all_steps(program)
+    )
+    kinds = (jax.Array, np.ndarray, jax.Ref) if compiles else (jax.core.Tracer, jax.Ref)
+    inputs = program.lift(lambda x: isinstance(x, kinds))
+    facts = tuple(map(_fact, program.inputs, inputs))
+    run = functools.partial(_run, program, facts, is_main, builder)
+    if compiles:
+        key = key_of(program, compat.derivative_order()), facts, is_main, builder
+        run = _compiled.get(key, inputs, functools.partial(jax.jit, run), otherwise=run)
 
     leaves = seen["leaves"]
-    plain = frame.values.unfrozen()
-    for i, main, node, value in zip(seen["traced"], is_main, program.outputs, results, strict=True):
-        # The cuts are right for the main output alone.
-        leaves[i] = value if main or not node.varies else reroute(value, plain[node])
+    for i, value in zip(seen["traced"], run(*inputs), strict=True):
+        leaves[i] = value
     return jax.tree.unflatten(seen["tree"], leaves)
 
 
-def _activity(node: Node, value: Any) -> tuple[Reach, Mask]:
-    if not node.varies:
-        return Reach.NEVER, NONE
-    if compat.is_differentiated(value) or not node.is_array:
-        return Reach.FULL, ALL
-    return Reach.UNIFORM, Mask.later((), lambda: is_perturbed(value))
+_compiled: TraceCache[Callable[..., list[Any]]] = TraceCache(32)
+
+
+def _fact(node: Node, value: Any) -> Fact:
+    if not isinstance(value, jax.core.Tracer) or not node.is_inexact:
+        return of_constant(value, node)
+    return VARYING if compat.is_differentiated(value) else Fact(Extent.UNIFORM)
+
+
+def _run(
+    program: Program,
+    facts: Sequence[Fact],
+    is_main: Sequence[bool],
+    builder: type[Builder],
+    *inputs: Any,
+) -> list[Any]:
+    try:
+        flat = builder().flatten(program, fixed=[not fact.varies for fact in facts])
+    except TooLarge as error:
+        raise ValueError(f"safe: {error}") from None
+    if can_discharge(flat):
+        return _run_on_values(program, facts, is_main, builder, inputs)
+
+    active = [
+        Mask.later((), functools.partial(is_perturbed, x))
+        if fact.extent is Extent.UNIFORM
+        else ALL
+        if fact.varies
+        else NONE
+        for x, fact in zip(inputs, facts, strict=True)
+    ]
+    frame = Frame(flat, facts, inputs, Settings(builder, FACTS, has_users_rule(flat)), active)
+    results = frame.run([ALL if main else NONE for main in is_main])
+    # The cuts are right for the main output alone.
+    plain = Values(flat, inputs, None)
+    plain.given |= {y: x for y, x in frame.values.given.items() if y.step and runs_once(y.step)}
+    return [
+        value if main or not frame.facts[node].varies else reroute(value, plain[node])
+        for main, node, value in zip(is_main, flat.outputs, results, strict=True)
+    ]
+
+
+def _run_on_values(
+    program: Program,
+    facts: Sequence[Fact],
+    is_main: Sequence[bool],
+    builder: type[Builder],
+    inputs: Sequence[Any],
+) -> list[Any]:
+    """Reads the refs, repairs a program that has none, and writes back those that it changes."""
+    pure = without_refs(program)
+    refs = [i for i, node in enumerate(program.inputs) if node.is_ref]
+    values = [x[...] if i in refs else x for i, x in enumerate(inputs)]
+    facts = [_fact(pure.inputs[i], values[i]) if i in refs else f for i, f in enumerate(facts)]
+    results = _run(pure, facts, [*is_main, *[True] * len(refs)], builder, *values)
+    for i, node, value in zip(
+        refs, pure.outputs[len(is_main) :], results[len(is_main) :], strict=True
+    ):
+        if node is not pure.inputs[i]:
+            inputs[i][...] = value
+    return results[: len(is_main)]

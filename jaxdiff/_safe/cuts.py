@@ -3,6 +3,7 @@
 These are primitives because `scan` drops a `jax.custom_jvp` rule at second order before JAX 0.12.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,8 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxdiff._safe.masks import ALL, Mask
+from jaxdiff._core.primitives import OPAQUE, RECORDS, Kind, Linear, Record, entrywise
+from jaxdiff._safe.masks import ALL, Dims, Mask
 from jaxdiff._sharding import broadcast_like
 
 reroute_p = Primitive("jaxdiff_reroute")
@@ -29,22 +31,26 @@ def reroute(value: Any, carrier: Any) -> Any:
 
 
 def cut(x: Any, mask: Mask) -> Any:
-    """Returns `x`, with zero derivatives outside `mask`."""
-    if mask.is_constant:
-        return x if mask == ALL else lax.stop_gradient(x)
-    return reroute(x, filled(x, mask, 0))
+    """Returns `x`, with zero derivatives outside `mask`. They are never symbolic zeros."""
+    return x if mask == ALL else _cut(x, mask.along(mask.dims), mask.dims)
+
+
+# JAX differentiates a `jit` once, however often it is called.
+@functools.partial(jax.jit, static_argnums=2)
+def _cut(x: Any, mask: Any, dims: Dims) -> Any:
+    return reroute(x, _filled(x, mask, dims, 0))
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _filled(x: Any, mask: Any, dims: Dims, fill: float) -> Any:
+    return lax.select(broadcast_like(mask, jax.typeof(x), dims), x, lax.full_like(x, fill))
 
 
 def filled(x: Any, mask: Mask, fill: float) -> Any:
     """Returns `x` in `mask`, and `fill` elsewhere."""
     if mask.is_constant:
         return x if mask == ALL else lax.full_like(x, fill)
-    return lax.select(dense(mask, jax.typeof(x)), x, lax.full_like(x, fill))
-
-
-def dense(mask: Mask, aval: Any) -> Any:
-    """The mask as a boolean array with the shape and sharding of `aval`."""
-    return broadcast_like(mask.along(mask.dims), aval, mask.dims)
+    return _filled(x, mask.along(mask.dims), mask.dims, fill)
 
 
 def weights(mask: Mask, aval: Any) -> Any:
@@ -55,10 +61,6 @@ def weights(mask: Mask, aval: Any) -> Any:
 def nonzero(x: Any) -> Any:
     is_boolean = jax.typeof(x).dtype == bool and hasattr(x, "shape")
     return x if is_boolean else lax.ne(x, lax.full_like(x, 0, shape=()))
-
-
-def where_nonzero(x: Any) -> Mask:
-    return Mask.of(nonzero(x))
 
 
 def is_perturbed(x: Any) -> Any:
@@ -83,6 +85,7 @@ def _reroute_batch(axis: Any, args: Sequence[Any], dims: Sequence[int | None]) -
     return reroute(*pair), dim
 
 
+RECORDS[reroute_p] = Record(Kind.ENTRYWISE, entrywise, Linear.ALL, moves=True, picks=True)
 reroute_p.def_impl(lambda value, carrier: value)
 reroute_p.def_abstract_eval(lambda value, carrier: value)
 mlir.register_lowering(reroute_p, lambda context, value, carrier: [value])
@@ -90,6 +93,7 @@ ad.primitive_jvps[reroute_p] = _reroute_jvp
 ad.primitive_transposes[reroute_p] = lambda cotangent, value, carrier: [None, cotangent]
 batching.fancy_primitive_batchers[reroute_p] = _reroute_batch
 
+RECORDS[perturbed_p] = OPAQUE
 perturbed_p.def_impl(lambda x: np.False_)
 perturbed_p.def_abstract_eval(lambda x: jax.typeof(np.False_))
 mlir.register_lowering(perturbed_p, mlir.lower_fun(lambda x: np.False_, multiple_results=False))

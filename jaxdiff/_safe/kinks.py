@@ -4,51 +4,88 @@ The zero is written as `0 * s`, which discards nothing: a singularity before or 
 shows. A sum that merely underflowed is no kink, and stays non-finite.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from jax import lax
-from jax.extend import core
 
-from jaxdiff._safe.build import Builder
-from jaxdiff._safe.cuts import nonzero
-from jaxdiff._safe.program import Node
+from jaxdiff._core import control
+from jaxdiff._core.compat import P
+from jaxdiff._core.flat import Builder, is_library_call
+from jaxdiff._core.ir import Node, Step, made_by
+from jaxdiff._safe.cuts import nonzero, reroute
 from jaxdiff._safe.roots import Root, Roots, ones_like
 from jaxdiff._safe.squares import Squares
-from jaxdiff._safe.traits import is_library_function
+from jaxdiff._safe.values import Values
 
 
 class KinkBuilder(Builder):
     """A builder that rewrites kinks, and the squares of kinks, as it meets them."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.squares, self.roots = Squares(self), Roots(self)
+    def __init__(self, parent: Builder | None = None) -> None:
+        super().__init__(parent)
+        self.squares, self.roots = Squares(self, self.varies), Roots(self)
 
-    def fresh(self) -> "KinkBuilder":
-        return KinkBuilder()
+    def apply(self, step: Step, operands: list[Node]) -> list[Node]:
+        if isinstance(step.control, control.Checkpoint | control.Cond | control.Scan):
+            return self._through_bodies(step, operands)
+        return [self._rewritten(y) if self.varies(y) else y for y in self.add(step, operands)]
 
-    def apply(self, eqn: core.JaxprEqn, operands: list[Node]) -> list[Node]:
-        if eqn.primitive.name in ("remat2", "cond", "scan"):
-            return self.roots.through_bodies(eqn, operands)
-        return [self._rewritten(node) if node.varies else node for node in self.add(eqn, operands)]
-
-    def called(self, eqn: core.JaxprEqn, operands: list[Node], results: list[Node]) -> list[Node]:
+    def called(self, step: Step, operands: list[Node], results: list[Node]) -> list[Node]:
         # `hypot` rescales its arguments, which hides its squares and leaves it a slope of ½ at 0.
-        is_hypot = eqn.params.get("name") == "hypot" and is_library_function(eqn.params["jaxpr"])
-        return [self._length(results[0], operands)] if is_hypot and results[0].varies else results
+        is_hypot = step.params.get("name") == "hypot" and is_library_call(step)
+        return (
+            [self._length(results[0], operands)]
+            if is_hypot and self.varies(results[0])
+            else results
+        )
+
+    def _through_bodies(self, step: Step, operands: list[Node]) -> list[Node]:
+        """Adds a step with bodies, and the `Root` of each root that enters or leaves them."""
+        layout, parts = step.layout, []
+        entering = [i for i, x in enumerate(operands) if x in self.roots and i not in layout.carry]
+        sources = sorted(2 * entering)
+        added = range(len(operands), len(operands) + len(sources))
+        for body in layout.bodies:
+            inner, inputs = self.enter(step, body, operands)
+            roots = [inputs[list(body.positions).index(i)] for i in sources]
+            extra = [Node(root.aval) for root in roots]
+            for root, *pair in zip(roots[::2], extra[::2], extra[1::2], strict=True):
+                inner.roots.add(root, functools.partial(Root, *pair))
+            outputs = inner.inline(body.program, inputs)
+            parts.append((inner, [*inputs, *extra], [*body.positions, *added], outputs))
+
+        count = len(step.results)
+        leaving = [
+            i for i in range(len(layout.carry), count) if any(p[3][i] in p[0].roots for p in parts)
+        ]
+        for inner, _, _, outputs in parts:
+            outputs += [part for i in leaving for part in inner.roots.of(outputs[i])]
+        operands = [*operands, *(part for i in entering for part in self.roots.of(operands[i]))]
+        rows = [
+            *layout.rows,
+            *(new for new, i in zip(added, sources, strict=True) if i in layout.rows),
+        ]
+        avals = [step.results[i].aval for i in sorted(2 * leaving)]
+        results = self.assemble(step, operands, parts, rows, avals)
+        for i, *pair in zip(leaving, results[count::2], results[count + 1 :: 2], strict=True):
+            self.roots.add(results[i], functools.partial(Root, *pair))
+        return results[:count]
 
     def _rewritten(self, node: Node) -> Node:
         step = node.step
         if step is None or not step.operands:
             return node
         x = step.operands[0]
-        is_root = step.name == "sqrt" or (step.name == "pow" and step.operands[1].scalar == 0.5)
+        is_root = step.primitive is P.sqrt or (
+            step.primitive is P.pow and step.operands[1].scalar == 0.5
+        )
         if is_root and x in self.squares and x.shape == node.shape and not _is_complex(x):
             witness = self.squares.witness(x)
             is_smooth = self.call(lambda w, r: lax.bitwise_or(w, nonzero(r)), witness, node)
             return self._flattened(node, is_smooth, x, lambda: x)
-        if step.name == "abs" and _is_complex(x):
+        if step.primitive is P.abs and _is_complex(x):
             return self._length(node, [x])
         square = self.roots.visit(node)
         self.squares.visit(node, square)
@@ -87,9 +124,22 @@ class KinkBuilder(Builder):
             return Root(marked, self.call(ones_like, marked))
 
         node = self.call(flatten, is_smooth, root, argument)
+        node.step.memo["kink"] = True  # type: ignore[union-attr]
         self.roots.add(node, make)
         return node
 
 
 def _is_complex(node: Node) -> bool:
     return node.aval.dtype.kind == "c"
+
+
+def flat_at_kinks(values: Values, node: Node, value: Any) -> Any:
+    """For code that JAX has differentiated already: the slope of a root, but 0 at its kinks.
+
+    The slope's own derivatives stay as they are there, and so are not finite.
+    """
+    slope = made_by(node, P.div)
+    root = slope and slope.operands[0].scalar == 0.5 and slope.operands[1].step
+    if not root or "kink" not in root.memo:
+        return value
+    return reroute(lax.select(values[root.operands[0]], value, lax.full_like(value, 0)), value)

@@ -3,26 +3,18 @@
 import functools
 from collections.abc import Callable, Sequence
 from itertools import compress
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 from jax import lax
-from jax.extend import core
 
-from jaxdiff._core import compat
-from jaxdiff._core.evaluate import bind
-from jaxdiff._rule.traced import replaced
-from jaxdiff._safe.build import bodies, input_like
+from jaxdiff._core.compat import P
+from jaxdiff._core.flat import Builder
+from jaxdiff._core.ir import Node, Step, bind, made_by, on_demand, replaced
 from jaxdiff._safe.cuts import nonzero
-from jaxdiff._safe.program import Node, Step, on_demand
-from jaxdiff._safe.squares import is_inner_product, is_square
-from jaxdiff._safe.traits import MOVES
+from jaxdiff._safe.squares import rearranges
 
-if TYPE_CHECKING:
-    from jaxdiff._safe.kinks import KinkBuilder
-
-
-_CHOICES = {"max", "min", "clamp", "reduce_max", "reduce_min", "sort", "top_k"}
+_CHOICES = {P.max, P.min, P.clamp, P.reduce_max, P.reduce_min, P.sort, P.top_k}
 
 
 class Root(NamedTuple):
@@ -35,7 +27,7 @@ class Root(NamedTuple):
 class Roots:
     """The nodes of one program that are roots with a kink, perhaps moved or scaled."""
 
-    def __init__(self, builder: "KinkBuilder") -> None:
+    def __init__(self, builder: Builder) -> None:
         self._builder = builder
         # How to make each one's `Root`, or `None` if that follows from its operands.
         self._makers: dict[Node, Callable[[], Root] | None] = {}
@@ -53,9 +45,9 @@ class Roots:
         rooted = [] if step is None else [x for x in step.operands if x in self]
         if step is None or not rooted:
             return node
-        if is_square(step) and step.operands[0] in self:
+        if step.primitive is not P.mul and step.squared in rooted:
             return self.completed(node, rooted[0], rooted[0])
-        is_product = len(rooted) == 2 and (step.name == "mul" or is_inner_product(step))
+        is_product = len(rooted) == 2 and (step.primitive is P.mul or step.is_inner_product)
         if is_product and self.of(rooted[0]).radicand is self.of(rooted[1]).radicand:
             return self.completed(node, *rooted)
         if _stays_a_root(step, rooted):
@@ -64,9 +56,7 @@ class Roots:
 
     def completed(self, product: Node, x: Node, y: Node) -> Node:
         """A product of two multiples of one root, with the term that their flat kinks leave out."""
-        step = product.step
-        eqn = step.eqn if step is not None and step.name == "dot_general" else None
-        add_term = functools.partial(_with_missing_term, eqn)
+        add_term = functools.partial(_with_missing_term, made_by(product, P.dot_general))
         return self._builder.call(add_term, product, *self.of(x), self.of(y).scale)
 
     def of(self, node: Node) -> Root:
@@ -74,38 +64,6 @@ class Roots:
         if node not in self:
             return Root(*[self._builder.call(ones_like, node)] * 2)
         return on_demand(node, self._roots, self._sources, self._find)
-
-    def through_bodies(self, eqn: core.JaxprEqn, operands: list[Node]) -> list[Node]:
-        """Adds a step with bodies, and the `Root` of each root that enters or leaves them."""
-        consts, carries = compat.scan_layout(eqn) if eqn.primitive.name == "scan" else (0, 0)
-        carried = range(consts, consts + carries)
-        entering = [i for i, x in enumerate(operands) if x in self and i not in carried]
-        step = Step(eqn, eqn.primitive.name, list(operands))
-        for i in entering:
-            parts: Any = self.of(operands[i])
-            if i < consts:  # A further operand of a `scan` can only be a sequence.
-                repeated = functools.partial(lax.broadcast, sizes=(eqn.params["length"],))
-                parts = [self._builder.call(repeated, part) for part in parts]
-            step.operands += parts
-
-        built = []
-        for scope, inputs in bodies(eqn, operands):
-            builder, extra = self._builder.fresh(), []
-            for root in (inputs[i - len(operands)] for i in entering):
-                extra += [input_like(None, root.aval), input_like(None, root.aval)]
-                builder.roots.add(root, functools.partial(Root, *extra[-2:]))
-            built.append((builder, [*inputs, *extra], builder.inline(scope, inputs)))
-
-        count = len(eqn.outvars)
-        leaving = [i for i in range(carries, count) if any(ys[i] in b.roots for b, _, ys in built)]
-        for builder, inputs, outputs in built:
-            extra = [part for i in leaving for part in builder.roots.of(outputs[i])]
-            step.bodies.append(builder.finish(inputs, [*outputs, *extra]))
-        avals = [var.aval for var in eqn.outvars]
-        results = self._builder.append(step, avals + [avals[i] for i in sorted(2 * leaving)])
-        for i, *parts in zip(leaving, results[count::2], results[count + 1 :: 2], strict=True):
-            self.add(results[i], functools.partial(Root, *parts))
-        return results[:count]
 
     def _sources(self, node: Node) -> list[Node]:
         if self._makers[node] is not None or node.step is None:
@@ -119,27 +77,27 @@ class Roots:
     def _derived(self, node: Node) -> Root:
         builder, step = self._builder, node.step
         assert step is not None
-        position = step.results.index(node)
-        if step.name in MOVES | _CHOICES:
+        position = node.position
+        if rearranges(step) or step.primitive in _CHOICES:
             roots = [self.of(x) if x.is_inexact else (x, x) for x in step.operands]
             radicands, scales = zip(*roots, strict=True)
-            if step.name in MOVES:
-                return Root(*(builder.add(step.eqn, [*xs])[position] for xs in (radicands, scales)))
+            if rearranges(step):
+                return Root(*(builder.add(step, [*xs])[position] for xs in (radicands, scales)))
             choose = functools.partial(_chosen, step, position)
             return Root(*(builder.call(choose, *step.operands, *xs) for xs in (radicands, scales)))
 
         i = int(step.operands[0] not in self)
         radicand, scale = self.of(step.operands[i])
-        if step.name in ("add", "sub"):  # Only a term of zero leaves a square to complete.
+        if step.primitive in (P.add, P.sub):  # Only a term of zero leaves a square to complete.
             radicand = builder.call(_unless_shifted, radicand, step.operands[1 - i], node)
-            scale = builder.call(lax.neg, scale) if step.name == "sub" and i else scale
+            scale = builder.call(lax.neg, scale) if step.primitive is P.sub and i else scale
             return Root(radicand, builder.call(_stretched, scale, node))
 
         def scaled(i: int, part: Node, others: Sequence[Node] = step.operands) -> Node:
-            return builder.add(step.eqn, [*others[:i], part, *others[i + 1 :]])[0]
+            return builder.add(step, [*others[:i], part, *others[i + 1 :]])[0]
 
         scale = scaled(i, scale)
-        if step.name not in ("mul", "dot_general"):
+        if step.primitive not in (P.mul, P.dot_general):
             return Root(builder.call(_stretched, radicand, node), scale)
         own = radicand
         if step.operands[i].shape != node.shape or _transposes(step):
@@ -148,22 +106,22 @@ class Roots:
             return Root(own, scale)
         other = self.of(step.operands[1])  # Either factor can be at its kink.
         scale = builder.call(_at_kinks, scaled(1, other.scale), own, scale)
-        return Root(builder.add(step.eqn, [radicand, other.radicand])[0], scale)
+        return Root(builder.add(step, [radicand, other.radicand])[0], scale)
 
 
 def _stays_a_root(step: Step, rooted: Sequence[Node]) -> bool:
-    if step.name in ("add", "sub"):
+    if step.primitive in (P.add, P.sub):
         return len(rooted) == 1 and not any(x.scalar for x in step.operands)
-    if step.name == "div":
+    if step.primitive is P.div:
         return step.operands[0] in rooted
-    if step.name == "dot_general":  # With nothing to sum, as `einsum` writes a product.
+    if step.primitive is P.dot_general:  # With nothing to sum, as `einsum` writes a product.
         return not step.params["dimension_numbers"][0][0]
-    return step.name in {"mul", "neg", "abs", *MOVES, *_CHOICES}
+    return step.primitive in {P.mul, P.neg, P.abs, *_CHOICES} or rearranges(step)
 
 
 def _transposes(step: Step) -> bool:
     """Whether a product puts the axes of its factors in another order."""
-    batches = step.params["dimension_numbers"][1] if step.name == "dot_general" else ()
+    batches = step.params["dimension_numbers"][1] if step.primitive is P.dot_general else ()
     return any(list(axes) != list(range(len(axes))) for axes in batches)
 
 
@@ -176,7 +134,7 @@ def _chosen(step: Step, position: int, *operands_and_parts: Any) -> Any:
     n, is_moved = len(step.operands), [node.is_inexact for node in step.operands]
     operands, parts = operands_and_parts[:n], operands_and_parts[n:]
     return jax.jvp(
-        lambda *xs: bind(step.eqn, replaced(operands, is_moved, xs))[position],
+        lambda *xs: bind(step, replaced(operands, is_moved, xs))[position],
         [lax.stop_gradient(x) for x in compress(operands, is_moved)],
         list(compress(parts, is_moved)),
     )[1]
@@ -195,7 +153,7 @@ def _unless_shifted(radicand: Any, shift: Any, like: Any) -> Any:
     return _at_kinks(ones_like(like), shift, radicand)
 
 
-def _with_missing_term(eqn: core.JaxprEqn | None, product: Any, radicand: Any, *scales: Any) -> Any:
+def _with_missing_term(dot: Step | None, product: Any, radicand: Any, *scales: Any) -> Any:
     term = functools.reduce(lax.mul, scales, radicand)
     term = _at_kinks(lax.full_like(term, 0), radicand, term)
-    return lax.add(product, term if eqn is None else bind(eqn, [term, ones_like(term)])[0])
+    return lax.add(product, term if dot is None else bind(dot, [term, ones_like(term)])[0])

@@ -15,8 +15,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxdiff._core.ir import is_inexact
 from jaxdiff._rule import custom_vjp
-from jaxdiff._rule.traced import is_inexact
 from jaxdiff.linalg._algebra import adjoint, diagonal_matrix, linear_solve, product, weighted
 from jaxdiff.linalg._differences import SecondOrder, first_differences, second_order
 from jaxdiff.linalg._scalar_function import ScalarFunction

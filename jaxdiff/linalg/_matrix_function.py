@@ -10,8 +10,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxdiff._core.compat import is_staging
+from jaxdiff._core.key import TraceCache
 from jaxdiff._inputs import working_dtype
-from jaxdiff._rule.traced import TraceCache
 from jaxdiff._sharding import vary_alike
 from jaxdiff.linalg._algebra import hermitian_part, product
 from jaxdiff.linalg._arguments import as_square, each_matrix
@@ -60,13 +60,8 @@ def matrix_function(a: ArrayLike, fun: Callable[[jax.Array], ArrayLike]) -> jax.
     return _cores.get(fun_of_params.key(), (), lambda: _core(fun_of_params))(varied, params)
 
 
-class _Cores(TraceCache[Callable[..., jax.Array]]):
-    """Spares eager calls a compilation. `jax.jit` would miss a new lambda, and keep a stale one."""
-
-    _SIZE = 32
-
-
-_cores = _Cores()
+# Spares eager calls a compilation. `jax.jit` would miss a new lambda, and keep a stale one.
+_cores: TraceCache[Callable[..., jax.Array]] = TraceCache(32)
 
 
 def _eigenvalue_like(a: jax.Array) -> jax.Array:

@@ -10,7 +10,7 @@ import numpy as np
 from jax.extend.core import Jaxpr, Literal
 
 from jaxdiff._core.compat import open_jaxpr, without_consts
-from jaxdiff._core.walk import Scope, scopes
+from jaxdiff._core.ir import Program, all_steps
 from jaxdiff._inputs import as_array
 
 _OP = "linalg.matrix_function"
@@ -73,8 +73,8 @@ def _require_entrywise(fun: Callable[..., Any], x: jax.Array) -> None:
         jaxpr = jax.make_jaxpr(lambda x: fun(jnp.broadcast_to(x, (_PROBE,))))(x)
     except (TypeError, ValueError):  # It takes only scalars, or its own trace will say why not.
         return
-    for scope in scopes(Scope.of(jaxpr)):
-        for eqn in scope.jaxpr.eqns:
+    if True:
+        for eqn in (step.eqn for step in all_steps(Program.of(jaxpr))):
             reads, writes = (
                 any(_PROBE in getattr(atom.aval, "shape", ()) for atom in atoms)
                 for atoms in (eqn.invars, eqn.outvars)

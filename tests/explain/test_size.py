@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 import jaxdiff as jd
-from jaxdiff._explain import loops, program, watch
+from jaxdiff._explain import loops, loss, monitor
 
 STEPS = 10_000
 
@@ -15,8 +15,8 @@ STEPS = 10_000
 @pytest.fixture
 def replays(monkeypatch):
     """The iterations that `explain` looks into."""
-    steps, before = [], loops.Loop.before
-    monkeypatch.setattr(loops.Loop, "before", lambda *a: steps.append(a[1]) or before(*a))
+    steps, before = [], loops.Replay.before
+    monkeypatch.setattr(loops.Replay, "before", lambda *a: steps.append(a[1]) or before(*a))
     return steps
 
 
@@ -77,16 +77,16 @@ def test_a_disturbed_loop_that_would_never_end():
 
 
 def test_a_long_program_is_screened_for_warnings(monkeypatch):
-    monkeypatch.setattr(program, "LONG", 8)
-    monkeypatch.setattr(watch, "LONG", 8)
+    monkeypatch.setattr(loss, "LONG", 8)
+    monkeypatch.setattr(monitor, "LONG", 8)
 
-    def loss(x, i):
+    def fun(x, i):
         for _ in range(3):
             x = x / jnp.sqrt(x @ x)
         return x[i]
 
-    assert jd.explain(loss)(np.ones(3), np.int32(1)).findings == ()
-    assert jd.explain(loss)(np.ones(3), np.int32(3)).findings[0].source == "return x[i]"
+    assert jd.explain(fun)(np.ones(3), np.int32(1)).findings == ()
+    assert jd.explain(fun)(np.ones(3), np.int32(3)).findings[0].source == "return x[i]"
 
 
 def test_many_leaves_give_one_finding():

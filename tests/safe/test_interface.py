@@ -10,7 +10,7 @@ from jax import lax
 from jax.experimental import io_callback
 
 import jaxdiff as jd
-from jaxdiff._safe import build
+from jaxdiff._core import flat
 
 X = np.array([-1.0, 4.0])
 SLOPE, CURVATURE = [0, 0.25], [0, -1 / 32]
@@ -222,7 +222,7 @@ def test_the_program_grows_in_proportion():
 
 
 def test_too_large_a_program_is_refused(monkeypatch):
-    monkeypatch.setattr(build, "MOST_STEPS", 100)
+    monkeypatch.setattr(flat, "MOST_STEPS", 100)
     fun = jnp.sin
     for _ in range(40):
         fun = jax.jit(lambda x, inner=fun: inner(inner(x)))

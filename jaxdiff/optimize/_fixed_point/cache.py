@@ -13,18 +13,15 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
 from jaxdiff._core.compat import is_staging, open_jaxpr
-from jaxdiff._rule.traced import TraceCache
+from jaxdiff._core.key import TraceCache
 from jaxdiff.optimize._fixed_point.trace import Step
 
 # Beside a jaxpr, these hold a derivative rule: a Python object that is new in every trace.
 _WITH_RULE = {"custom_jvp_call", "custom_vjp_call", "jaxdiff_call"}
 
 
-class _Programs(TraceCache[Callable[..., Any]]):
-    _SIZE = 32  # No function owns this cache, so only its size frees an entry.
-
-
-_programs = _Programs()
+# No function owns this cache, so only its size frees an entry.
+_programs: TraceCache[Callable[..., Any]] = TraceCache(32)
 
 
 def compiled(

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxdiff._core.ir import is_inexact
 from jaxdiff._entrywise import exponent_of, power_of_two, times
-from jaxdiff._rule.traced import is_inexact
 from jaxdiff._sharding import vary_alike, varying_axes
 from jaxdiff.optimize._fixed_point.iterate import Arrays, Criterion, Map, iterate
 

@@ -15,9 +15,9 @@ from jax import lax
 from jax.extend.core import Jaxpr
 from jax.interpreters import ad
 
+from jaxdiff._core.ir import is_inexact, replaced
 from jaxdiff._entrywise import times
 from jaxdiff._rule import custom_vjp
-from jaxdiff._rule.traced import is_inexact, replaced
 from jaxdiff._sharding import vary_alike, varying_axes
 from jaxdiff.optimize._fixed_point.iterate import Arrays, Criterion, Map, iterate
 from jaxdiff.optimize._fixed_point.linear import nan_like, only_if, solve_linear

@@ -10,8 +10,8 @@ from jax import lax
 from jax.extend.core import Jaxpr
 
 from jaxdiff._core.compat import open_jaxpr, without_consts
+from jaxdiff._core.ir import is_inexact, replaced
 from jaxdiff._inputs import as_array
-from jaxdiff._rule.traced import is_inexact, replaced
 from jaxdiff._sharding import spec_of, vary_alike
 from jaxdiff.optimize._parameters import traced_leaves
 

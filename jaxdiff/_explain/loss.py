@@ -11,23 +11,21 @@ from jax.extend import core
 
 from jaxdiff._core import compat
 from jaxdiff._core.arguments import NEEDS_VALUES, Arguments, differentiated, is_array, is_float
-from jaxdiff._core.evaluate import evaluate
-from jaxdiff._core.walk import Scope
+from jaxdiff._core.ir import Program, Scope, evaluate, replaced
 from jaxdiff._explain.rewrite import Rewriter
-from jaxdiff._rule.traced import replaced
 
-# XLA's time grows faster than the program. Beyond so many equations, one at a time is quicker.
+# XLA's time grows faster than the loss. Beyond so many steps, one at a time is quicker.
 LONG = 2000
 
 
-class Program:
-    """A loss and its gradient, as jaxprs without side effects.
+class Loss:
+    """A loss and its gradient, as programs without side effects.
 
     Attributes:
-        operands: What both jaxprs take.
+        operands: What both programs take.
         paths: The place of each operand in the arguments.
         moving: Whether each operand is differentiated.
-        forward: Returns the value. Its equations are marked.
+        forward: Returns the value. Its steps are marked.
         gradient: Returns the value, then the gradient of each moving operand.
         refusal: Why JAX cannot differentiate the loss, if so. Then `gradient` is `forward`.
     """
@@ -83,15 +81,15 @@ class Program:
                     "there, as jax.jit would need. The error above names the line."
                 ) from error
         self.rewriter = Rewriter()
-        self.forward = Scope.of(self.rewriter(self._pure(jaxpr), mark=True))
+        self.forward = Scope(Program.of(self.rewriter(self._pure(jaxpr), mark=True)))
         self.refusal: Exception | None = None
         try:
-            self.gradient = self.differentiated(self.loss)
+            self.gradient = self.differentiated(self)
         except (NotImplementedError, TypeError, ValueError) as error:
             self.gradient, self.refusal = self.forward, error
 
-    def loss(self, *operands: Any) -> jax.Array:
-        return evaluate(self.forward, operands)[0]
+    def __call__(self, *operands: Any) -> jax.Array:
+        return evaluate(self.forward.program, operands)[0]
 
     def differentiated(self, loss: Callable[..., jax.Array]) -> Scope:
         """The program that gives the value and the gradient of a function of the operands."""
@@ -99,39 +97,33 @@ class Program:
         def both(*operands: Any) -> Any:
             return jax.value_and_grad(loss, [i for i, m in enumerate(self.moving) if m])(*operands)
 
-        return Scope.of(self.rewriter(jax.make_jaxpr(both)(*self.operands)))
+        return Scope(Program.of(self.rewriter(jax.make_jaxpr(both)(*self.operands))))
 
     def runner(self, scope: Scope) -> Callable[..., list[jax.Array]]:
         """A program of the operands as a function, compiled as a whole unless it is long."""
 
         def run(*operands: Any) -> list[jax.Array]:
-            return evaluate(scope, operands)
+            return evaluate(scope.program, operands)
 
         return run if is_long(scope) else jax.jit(run)
 
     def _pure(self, jaxpr: Any) -> Any:
         """Turns refs into values, so that every run starts alike and the user's stay untouched."""
-        if not any(eqn.effects for eqn in jaxpr.eqns):
+        program = Program.of(jaxpr)
+        if not any(x.is_ref for x in program.variables.values()):
             return jaxpr
-        scope = Scope.of(jaxpr)
-        if not any(isinstance(x, jax.Ref) for x in (*self.operands, *jaxpr.consts)) and not any(
-            isinstance(var.aval, jax.ref.AbstractRef) for eqn in jaxpr.eqns for var in eqn.outvars
-        ):
-            return jaxpr
-        refs = [isinstance(x, jax.Ref) for x in self.operands]
-        self.operands = [x[...] if ref else x for x, ref in zip(self.operands, refs, strict=True)]
-        held = {var: x[...] for var, x in scope.consts if isinstance(x, jax.Ref)}
+        held = [x[...] for x in program.lift(lambda x: isinstance(x, jax.Ref))]
+        self.operands = [x[...] if isinstance(x, jax.Ref) else x for x in self.operands]
 
         def on_copies(*operands: Any) -> list[Any]:
-            consts = [(v, jax.new_ref(held[v]) if v in held else x) for v, x in scope.consts]
-            copies = [jax.new_ref(x) if ref else x for x, ref in zip(operands, refs, strict=True)]
-            return evaluate(Scope(scope.jaxpr, consts), copies)
+            pairs = zip(program.inputs, (*operands, *held), strict=True)
+            return evaluate(program, [jax.new_ref(x) if node.is_ref else x for node, x in pairs])
 
         return compat.without_refs(jax.make_jaxpr(on_copies)(*self.operands))
 
 
 def is_long(scope: Scope) -> bool:
-    return len(scope.jaxpr.eqns) > LONG
+    return len(scope.program.steps) > LONG
 
 
 def _check_leaf(leaf: Any, arguments: Arguments, i: int) -> None:

@@ -4,16 +4,17 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxdiff._core.ir import Program, Scope, scopes
 from jaxdiff._core.source import locate
-from jaxdiff._core.walk import Scope, constants, scopes
+from jaxdiff._placement.scopes import constants
 
 
 def root(fun):
-    return Scope.of_traced(jax.jit(fun).trace(jnp.ones(2)))
+    return Scope(Program.of(jax.make_jaxpr(fun)(jnp.ones(2))))
 
 
-def equations(scope):
-    return [(eqn, inner) for inner in scopes(scope) for eqn in inner.jaxpr.eqns]
+def steps(scope):
+    return [(step, inner) for inner in scopes(scope) for step in inner.program.steps]
 
 
 def test_reaches_every_kind_of_nesting():
@@ -23,7 +24,7 @@ def test_reaches_every_kind_of_nesting():
         x = lax.scan(lambda c, _: (jax.jit(lax.log)(c), None), x, length=2)[0]
         return lax.custom_linear_solve(lax.neg, x, lambda _, b: lax.neg(b))
 
-    names = {eqn.primitive.name for eqn, _ in equations(root(fun))}
+    names = {step.primitive.name for step, _ in steps(root(fun))}
     assert names >= {"sin", "cos", "tan", "exp", "log", "neg"}
 
 
@@ -41,9 +42,9 @@ def test_depth_needs_no_stack():
     for _ in range(depth):
         eqn = call.replace(params={**call.params, "jaxpr": nested})
         nested = closed.jaxpr.replace(eqns=[eqn])
-    *_, (eqn, scope) = found = equations(Scope.of(nested))
+    *_, (step, scope) = found = steps(Scope(Program.of(nested)))
     assert len(found) == depth + 2
-    assert locate(eqn, scope).file == __file__
+    assert locate(step, scope).file == __file__
 
 
 def test_constants_come_once_with_their_first_reader():
@@ -59,5 +60,5 @@ def test_code_inside_jax_is_located_at_its_caller():
     def fun(x):
         return jnp.linalg.norm(x)
 
-    lines = {locate(eqn, scope).text for eqn, scope in equations(root(fun))}
+    lines = {locate(step, scope).text for step, scope in steps(root(fun))}
     assert lines == {"return jnp.linalg.norm(x)"}

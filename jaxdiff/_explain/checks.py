@@ -7,25 +7,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend import core
 
-from jaxdiff._core.walk import Scope, scopes
+from jaxdiff._core import compat
+from jaxdiff._core.compat import P
+from jaxdiff._core.ir import Scope, Step, all_steps, is_inexact
 from jaxdiff._explain import names
 from jaxdiff._explain.facts import Value, described, squares
-from jaxdiff._explain.frames import aval
-from jaxdiff._rule.traced import is_inexact
+from jaxdiff._rule.primitives import call_p
 from jaxdiff.linalg._ties import tie_tolerance
 
 _INDEXING = (None, "jnp.get", "jnp.take", "jnp.take_along_axis")
-_SLICING = {"dynamic_slice", "dynamic_update_slice", "_dynamic_slice_batching_rule"}
-_SLICING |= {"_dynamic_update_slice_batching_rule"}
 TRUNCATIONS = tuple(
     f"_linalg_{name}"
     for name in ("truncated_eigh", "truncated_svd", "dominant_subspace", "low_rank")
 )
 
 
-class Probe(NamedTuple):
+class Check(NamedTuple):
     """Where an operation is suspect, and how to learn whether the loss depends on that."""
 
     kind: str
@@ -34,18 +32,15 @@ class Probe(NamedTuple):
     disturb: Callable[[jax.Array], list[Any]]  # The results, changed at some of the flags.
 
 
-def probe(
-    eqn: core.JaxprEqn, scope: Scope, operands: Sequence[Value], results: list[Any]
-) -> Probe | None:
-    """The test for an equation, if it has one."""
-    name = eqn.params["name"] if eqn.primitive.name == "jit" else eqn.primitive.name
-    if name in TRUNCATIONS:
-        return _split_cluster(eqn, operands, results)
-    test = _TESTS.get(name) if eqn.primitive.name != "jit" else None
-    if test is None or not all(aval(var).size for var in eqn.outvars):
+def check(step: Step, scope: Scope, operands: Sequence[Value], results: list[Any]) -> Check | None:
+    """The test for a step, if it has one."""
+    if step.primitive is P.jit and step.params["name"] in TRUNCATIONS:
+        return _split_cluster(step, operands, results)
+    test = _TESTS.get(step.primitive)
+    if test is None or not all(var.aval.size for var in step.results):
         return None
-    found = test(eqn, scope, operands, results)
-    return None if found is None or names.is_own(eqn, scope) else found
+    found = test(step, scope, operands, results)
+    return None if found is None or names.is_own(step, scope) else found
 
 
 def disturbed(x: jax.Array, mask: jax.Array) -> jax.Array:
@@ -58,43 +53,43 @@ def disturbed(x: jax.Array, mask: jax.Array) -> jax.Array:
 
 
 def _clamped_gather(
-    eqn: core.JaxprEqn, scope: Scope, operands: Sequence[Value], results: list[Any]
-) -> Probe | None:
+    step: Step, scope: Scope, operands: Sequence[Value], results: list[Any]
+) -> Check | None:
     # `mode="clip"` is a decision; but it is also what `vmap` makes of a plain `x[i]`.
-    mode, scatter = eqn.params["mode"].name, eqn.primitive.name == "scatter"
+    mode, scatter = step.params["mode"].name, step.primitive is P.scatter
     asked = mode == "PROMISE_IN_BOUNDS" and not scatter
-    if not (asked or (mode == "CLIP" and _SLICING & names.functions(eqn, scope))):
+    if not (asked or (mode == "CLIP" and compat.SLICING & names.functions(step, scope))):
         return None
-    numbers, shape = eqn.params["dimension_numbers"], aval(eqn.invars[0]).shape
+    numbers, shape = step.params["dimension_numbers"], step.operands[0].aval.shape
     if scatter:
         axes, dropped = numbers.scatter_dims_to_operand_dims, numbers.inserted_window_dims
         kept = [a for a in range(len(shape)) if a not in (*dropped, *numbers.operand_batching_dims)]
-        update = aval(eqn.invars[2]).shape
+        update = step.operands[2].aval.shape
         sizes = dict(zip(kept, (update[a] for a in numbers.update_window_dims), strict=True))
     else:
-        axes, sizes = numbers.start_index_map, dict(enumerate(eqn.params["slice_sizes"]))
-    if not axes or not _is_indexing(eqn, scope):
+        axes, sizes = numbers.start_index_map, dict(enumerate(step.params["slice_sizes"]))
+    if not axes or not _is_indexing(step, scope):
         return None
     limits = [shape[a] - sizes.get(a, 1) for a in axes]
     flags, evidence = _beyond(jnp.asarray(operands[1].array), limits)
     (result,) = results
     if scatter:
-        return Probe("clamped_index", flags, evidence, lambda m: [disturbed(result, m.any())])
+        return Check("clamped_index", flags, evidence, lambda m: [disturbed(result, m.any())])
     batch = [a for a in range(result.ndim) if a not in numbers.offset_dims]
 
     def disturb(mask: jax.Array) -> list[Any]:
         return [disturbed(result, lax.broadcast_in_dim(mask, result.shape, batch))]
 
-    return Probe("clamped_index", flags, evidence, disturb)
+    return Check("clamped_index", flags, evidence, disturb)
 
 
 def _clamped_slice(
-    eqn: core.JaxprEqn, scope: Scope, operands: Sequence[Value], results: list[Any]
-) -> Probe | None:
-    shape, update = aval(eqn.invars[0]).shape, eqn.primitive.name == "dynamic_update_slice"
-    if not shape or not _is_indexing(eqn, scope):
+    step: Step, scope: Scope, operands: Sequence[Value], results: list[Any]
+) -> Check | None:
+    shape, update = step.operands[0].aval.shape, step.primitive is P.dynamic_update_slice
+    if not shape or not _is_indexing(step, scope):
         return None
-    sizes = aval(eqn.invars[1]).shape if update else eqn.params["slice_sizes"]
+    sizes = step.operands[1].aval.shape if update else step.params["slice_sizes"]
     starts = [x.array for x in operands[1 + update :]]
     flags, evidence = _beyond(jnp.stack(starts), list(np.subtract(shape, sizes)))
     (result,) = results
@@ -105,13 +100,13 @@ def _clamped_slice(
         written = disturbed(lax.dynamic_slice(result, starts, sizes), mask)
         return [lax.dynamic_update_slice(result, written, starts)]
 
-    return Probe("clamped_index", flags, evidence, disturb)
+    return Check("clamped_index", flags, evidence, disturb)
 
 
-def _is_indexing(eqn: core.JaxprEqn, scope: Scope) -> bool:
+def _is_indexing(step: Step, scope: Scope) -> bool:
     """Functions such as `jnp.interp` read past the end on purpose."""
     return (
-        isinstance(aval(eqn.outvars[0]).dtype, np.dtype) and names.called(eqn, scope) in _INDEXING
+        isinstance(step.results[0].aval.dtype, np.dtype) and names.called(step, scope) in _INDEXING
     )
 
 
@@ -125,16 +120,16 @@ def _beyond(indices: jax.Array, limits: list[int]) -> tuple[jax.Array, tuple[jax
 
 
 def _norm_overflow(
-    eqn: core.JaxprEqn, scope: Scope, operands: Sequence[Value], results: list[Any]
-) -> Probe | None:
+    step: Step, scope: Scope, operands: Sequence[Value], results: list[Any]
+) -> Check | None:
     x, (total,) = operands[0], results
-    if eqn.primitive.name == "add":
-        x = described(eqn, scope, operands, total)
-    if eqn.primitive.name != "dot_general":
-        root, axes = x.root, eqn.params.get("axes", ())
+    if step.primitive is P.add:
+        x = described(step, scope, operands, total)
+    if step.primitive is not P.dot_general:
+        root, axes = x.root, step.params.get("axes", ())
     else:
-        root = x.array if squares(eqn, operands) else None
-        axes = eqn.params["dimension_numbers"][0][0]
+        root = x.array if squares(step, operands) else None
+        axes = step.params["dimension_numbers"][0][0]
     if (
         root is None
         or not x.moving
@@ -144,18 +139,18 @@ def _norm_overflow(
     ):
         return None
     largest = jnp.max(jnp.abs(root), axes, initial=0)
-    if eqn.primitive.name == "dot_general":
-        batch = eqn.params["dimension_numbers"][1][0]
+    if step.primitive is P.dot_general:
+        batch = step.params["dimension_numbers"][1][0]
         largest = largest.transpose(np.argsort(np.argsort(batch)).tolist())
     flags = jnp.isinf(total) & jnp.isfinite(largest)
     # The nearest finite total changes the loss only if the loss needs more than "very large".
     top = jnp.full_like(total, min(float(jnp.finfo(v.dtype).max) for v in (total, largest)) / 4)
-    return Probe("norm_overflow", flags, (largest,), lambda mask: [jnp.where(mask, top, total)])
+    return Check("norm_overflow", flags, (largest,), lambda mask: [jnp.where(mask, top, total)])
 
 
 def _divisor_overflow(
-    eqn: core.JaxprEqn, scope: Scope, operands: Sequence[Value], results: list[Any]
-) -> Probe | None:
+    step: Step, scope: Scope, operands: Sequence[Value], results: list[Any]
+) -> Check | None:
     y, (quotient,) = operands[1], results
     if not y.moving or not jnp.issubdtype(quotient.dtype, jnp.floating):
         return None
@@ -164,15 +159,15 @@ def _divisor_overflow(
     size = lax.optimization_barrier(jnp.abs(divisor))
     _, slope = jax.jvp(lambda y: size / y, [divisor], [jnp.ones_like(divisor)])
     flags = jnp.isfinite(divisor) & (slope == 0) & (size > 1)
-    return Probe(
+    return Check(
         "norm_overflow", flags, (divisor,), lambda m: [jnp.where(m, 2 * quotient, quotient)]
     )
 
 
 def _near_tie(
-    eqn: core.JaxprEqn, scope: Scope, operands: Sequence[Value], results: list[Any]
-) -> Probe | None:
-    svd = eqn.primitive.name == "svd"
+    step: Step, scope: Scope, operands: Sequence[Value], results: list[Any]
+) -> Check | None:
+    svd = step.primitive is P.svd
     values = results[0 if svd else 1]
     if not operands[0].moving or len(results) == 1 or values.shape[-1] < 2:
         return None
@@ -192,14 +187,12 @@ def _near_tie(
             return [values, columns(results[1]), columns(results[2].mT).mT]
         return [columns(results[0]), values]
 
-    return Probe("near_tie", flags, (below, above), disturb)
+    return Check("near_tie", flags, (below, above), disturb)
 
 
-def _split_cluster(
-    eqn: core.JaxprEqn, operands: Sequence[Value], results: list[Any]
-) -> Probe | None:
-    name, a = eqn.params["name"].removeprefix("_linalg_"), jnp.asarray(operands[0].array)
-    k = _rank(eqn) if name == "low_rank" else results[0].shape[-1]
+def _split_cluster(step: Step, operands: Sequence[Value], results: list[Any]) -> Check | None:
+    name, a = step.params["name"].removeprefix("_linalg_"), jnp.asarray(operands[0].array)
+    k = _rank(step) if name == "low_rank" else results[0].shape[-1]
     if not operands[0].moving or not 0 < k < min(a.shape[-2:]) or not a.size:
         return None
     a = a.astype(jnp.promote_types(a.dtype, jnp.float32))
@@ -225,30 +218,29 @@ def _split_cluster(
         flipped = last[..., 0, :] & (mirrored.any(-1) & (kept > tolerance))[..., None]
         return [jnp.where(flipped, -w, w), disturbed(results[1], last)]
 
-    return Probe("split_cluster", flags, (kept, dropped, jnp.asarray(k)), disturb)
+    return Check("split_cluster", flags, (kept, dropped, jnp.asarray(k)), disturb)
 
 
-def _rank(eqn: core.JaxprEqn) -> int:
+def _rank(step: Step) -> int:
     """`low_rank`'s static k shows only in the k × k core that its rule returns first."""
-    inner = (e for scope in scopes(Scope.of(eqn.params["jaxpr"])) for e in scope.jaxpr.eqns)
-    cores = (aval(e.outvars[0]).shape[-1] for e in inner if e.primitive.name == "jaxdiff_call")
+    cores = (s.results[0].shape[-1] for s in all_steps(step.body) if s.primitive is call_p)
     return next(cores, 0)
 
 
 def _point_patch(
-    eqn: core.JaxprEqn, scope: Scope, operands: Sequence[Value], results: list[Any]
-) -> Probe | None:
+    step: Step, scope: Scope, operands: Sequence[Value], results: list[Any]
+) -> Check | None:
     condition, (result,) = operands[0], results
     if condition.point is None or len(operands) != 3 or not is_inexact(result):
         return None
     if not operands[2 - condition.point].moving:
         return None
-    if names.called(eqn, scope) not in (None, "jnp.where", "jnp.select", "jnp.piecewise"):
+    if names.called(step, scope) not in (None, "jnp.where", "jnp.select", "jnp.piecewise"):
         return None
     return patch(condition, [result], [operands[1 + condition.point].array], result.shape)
 
 
-def patch(condition: Value, results: list[Any], patches: list[Any], shape: Any) -> Probe:
+def patch(condition: Value, results: list[Any], patches: list[Any], shape: Any) -> Check:
     """Flags where the branch of the single point is taken. Nearby, the evidence is its error."""
     flags = jnp.broadcast_to(jnp.asarray(condition.array).astype(bool) == condition.point, shape)
     pairs = [(x, y) for x, y in zip(results, patches, strict=True) if is_inexact(x)]
@@ -258,19 +250,19 @@ def patch(condition: Value, results: list[Any], patches: list[Any], shape: Any) 
     def disturb(mask: jax.Array) -> list[Any]:
         return [disturbed(x, mask) if is_inexact(x) else x for x in results]
 
-    return Probe("point_patch", flags, (jnp.asarray(error), jnp.asarray(size)), disturb)
+    return Check("point_patch", flags, (jnp.asarray(error), jnp.asarray(size)), disturb)
 
 
-_TESTS: dict[str, Callable[..., Probe | None]] = {
-    "gather": _clamped_gather,
-    "scatter": _clamped_gather,
-    "dynamic_slice": _clamped_slice,
-    "dynamic_update_slice": _clamped_slice,
-    "add": _norm_overflow,
-    "div": _divisor_overflow,
-    "reduce_sum": _norm_overflow,
-    "dot_general": _norm_overflow,
-    "eigh": _near_tie,
-    "svd": _near_tie,
-    "select_n": _point_patch,
+_TESTS: dict[Any, Callable[..., Check | None]] = {
+    P.gather: _clamped_gather,
+    P.scatter: _clamped_gather,
+    P.dynamic_slice: _clamped_slice,
+    P.dynamic_update_slice: _clamped_slice,
+    P.add: _norm_overflow,
+    P.div: _divisor_overflow,
+    P.reduce_sum: _norm_overflow,
+    P.dot_general: _norm_overflow,
+    P.eigh: _near_tie,
+    P.svd: _near_tie,
+    P.select_n: _point_patch,
 }

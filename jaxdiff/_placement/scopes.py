@@ -1,0 +1,78 @@
+"""The programs that a function runs, its derivative rules among them, and their constants."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxdiff._core import compat
+from jaxdiff._core.compat import P
+from jaxdiff._core.custom import Custom, Derivative, derivative, perturbable, runs_users_code
+from jaxdiff._core.ir import Program, Scope, Step, scopes
+from jaxdiff._core.report import Finding
+
+# A retry costs as much as the rule has operands, so without a limit the total is quadratic.
+_RETRIES = 32
+
+
+class Constant(NamedTuple):
+    """A value built into a scope, and the first step to read it (`None` if only returned)."""
+
+    value: Any
+    reader: Step | None
+    scope: Scope
+
+
+def constants(scope: Scope) -> Iterator[Constant]:
+    """Yields each constant that a scope reads or returns, once, in program order."""
+    seen = set()
+    uses = [(step, step.operands) for step in scope.program.steps]
+    for step, nodes in (*uses, (None, scope.program.outputs)):
+        for value in (node.constant for node in nodes):
+            if value is not None and id(value) not in seen:
+                seen.add(id(value))
+                yield Constant(value, step, scope)
+
+
+def scopes_of(traced: jax.stages.Traced) -> tuple[list[Scope], list[Finding]]:
+    """The scopes of a function and of one more derivative of the user's custom rules.
+
+    Also returns what a `jaxdiff.jit` in a rule has refused.
+    """
+    program = list(scopes(Scope(Program.of(*compat.traced_program(traced)))))
+    refused: list[Finding] = []
+    rules = list(_rule_scopes(program, refused))
+    # The same backward pass transposes what a forward rule does to its tangents.
+    return [*program, *rules, *_rule_scopes(rules, refused, only=P.linear_call)], refused
+
+
+def _rule_scopes(
+    program: Iterable[Scope], refused: list[Finding], only: Any = None
+) -> Iterator[Scope]:
+    seen = set()
+    for scope in program:
+        for step in scope.program.steps:
+            if not isinstance(step.control, Custom) or only not in (None, step.primitive):
+                continue
+            if (rule := tuple(map(id, step.params.values()))) in seen:
+                continue
+            seen.add(rule)
+            with scope.inside():
+                found = _derivatives(step) if only or runs_users_code(step) else []
+            if "report" in step.memo:
+                refused += step.memo["report"].findings
+            for inner in (inner for each in found for inner in each.programs):
+                yield from scopes(Scope(inner, step, scope))
+
+
+def _derivatives(step: Step) -> list[Derivative]:
+    """The derivative of a step or, if its rule refuses that, the partial ones."""
+    flags = perturbable(step)
+    choices = [flags]
+    # Only a rule with symbolic zeros can tell which operands are perturbed.
+    whole = derivative(step, flags)
+    is_whole = whole is not None and (step.control.forward or whole.backward)  # type: ignore[union-attr]
+    if not is_whole and compat.has_symbolic_zeros(step.eqn):
+        chosen = [i for i, flag in enumerate(flags) if flag][:_RETRIES]
+        choices = [tuple(j == i for j in range(len(flags))) for i in chosen]
+    return [found for choice in choices if (found := derivative(step, choice))]

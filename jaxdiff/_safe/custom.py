@@ -1,0 +1,266 @@
+"""The rule for functions that have derivative rules of their own, which it keeps and repairs.
+
+Such a rule may pass a gradient where the function's code does not, as a straight-through estimator
+does. So an entry is dead only if both the code and the rule leave it out.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from itertools import compress
+from typing import Any
+
+from jax.interpreters import ad
+
+from jaxdiff._core import compat, control
+from jaxdiff._core.compat import P
+from jaxdiff._core.custom import Custom, Derivative, Flags, derivative, perturbable, runs_users_code
+from jaxdiff._core.flat import Builder, captured_by
+from jaxdiff._core.ir import Program, Step, all_steps, replaced
+from jaxdiff._core.primitives import Kind
+from jaxdiff._safe import rewrap
+from jaxdiff._safe.crossing import Packed, unpack
+from jaxdiff._safe.facts import VARYING, Extent, Fact, Facts, runs_once
+from jaxdiff._safe.frame import RULES, Flow, Frame, Rule, Settings
+from jaxdiff._safe.kinks import flat_at_kinks
+from jaxdiff._safe.masks import ALL, NONE, Mask
+from jaxdiff._safe.values import Later, apply
+
+FACTS, _IN_FORWARD_RULE = Facts(), Facts(in_forward_rule=True)
+_TANGENT = Fact(Extent.PARTIAL, is_tangent=True, is_nonlinear=True)
+_DEEPEST = 3  # Rules that call ever new functions are looked through only so far.
+
+
+def has_users_rule(program: Program) -> bool:
+    return any(
+        runs_users_code(step)
+        if isinstance(step.control, Custom)
+        else any(map(has_users_rule, step.programs))
+        for step in program.steps
+        if step.control
+    )
+
+
+class _Passes:
+    """The frames of a step's derivative.
+
+    Args:
+        step: The step.
+        facts: What is known of its operands.
+        settings: The settings of its frame.
+        found: The derivative.
+    """
+
+    def __init__(
+        self, step: Step, facts: Sequence[Fact], settings: Settings, found: Derivative
+    ) -> None:
+        self._step, self._found, self._settings = step, found, settings
+        self._own, self._captured = facts[: len(step.eqn.invars)], facts[len(step.eqn.invars) :]
+
+    def forward(
+        self, inputs: Any, tangents: Sequence[Mask] = (), active: Sequence[Mask] = ()
+    ) -> Frame:
+        """The frame of the forward pass, given the active entries of its tangents and operands."""
+        facts = [*self._own, *map(_tangent, tangents), *self._captured]
+        masks = [*(active or [ALL] * len(self._own))[: len(self._own)], *tangents]
+        analysis = _IN_FORWARD_RULE if self._step.control.forward else FACTS  # type: ignore[union-attr]
+        return self._frame(self._found.forward, facts, inputs, masks, analysis)
+
+    def backward(self, inputs: Any, cotangents: Sequence[Mask]) -> Frame:
+        """The frame of the backward pass, given the active entries of its cotangents."""
+        forward = self.forward(None)
+        residuals = [forward.facts[x] for x in forward.program.outputs[len(self._step.results) :]]
+        facts = [
+            x._replace(extent=Extent.FULL, is_nonlinear=True) if x.varies else x for x in residuals
+        ]
+        masks = [ALL if x.varies else NONE for x in facts]
+        facts += [*map(_tangent, cotangents), *self._captured]
+        assert self._found.backward is not None
+        return self._frame(self._found.backward, facts, inputs, [*masks, *cotangents], FACTS)
+
+    def backward_of(self, forward: Frame, cotangents: Sequence[Mask]) -> Frame:
+        """The same, for its masks alone. A loop is not run again for those."""
+        found, inputs, n = self._found, None, len(self._step.results)
+        assert found.backward is not None
+        steps = list(all_steps(found.backward))
+        if forward.has_values and not any(
+            isinstance(s.control, control.Loop) or runs_once(s) for s in steps
+        ):
+            captured = forward.program.inputs[len(self._own) :]
+            residuals = list(map(forward.values.later, forward.program.outputs[n:]))
+            zeros = _zeros(found.backward.inputs[len(residuals) :])
+            inputs = [*residuals, *zeros, *map(forward.values.later, captured)]
+        return self.backward(inputs, cotangents)
+
+    def residuals(self, forward: Frame, results: Sequence[Mask]) -> list[Mask]:
+        """The live entries of the residuals, which a second derivative needs."""
+        count = len(forward.program.outputs) - len(results)
+        if self._found.backward is None:
+            return [ALL] * count
+        inner = self.backward_of(forward, list(compress(results, self._found.moved)))
+        return inner.live_inputs([ALL] * len(inner.program.outputs))[:count]
+
+    def _frame(
+        self, program: Program, facts: Any, inputs: Any, active: Any, analysis: Facts
+    ) -> Frame:
+        # A library's rules have their own ways at a kink.
+        builder = self._settings.builder if runs_users_code(self._step) else Builder
+        if builder not in program.memo:
+            flat = builder().flatten(program, captured_by(self._step))
+            program.memo[builder] = flat, has_users_rule(flat)
+        flat, is_exact = program.memo[builder]
+        settings = dataclasses.replace(self._settings, facts=analysis, exact_rules=is_exact)
+        return Frame(flat, facts, inputs, settings, active)
+
+
+def _tangent(mask: Mask) -> Fact:
+    return _TANGENT._replace(extent=Extent.FULL) if mask == ALL else _TANGENT
+
+
+def _zeros(nodes: Sequence[Any]) -> list[Later]:
+    return [Later(functools.partial(ad.zeros_like_aval, node.aval)) for node in nodes]
+
+
+class _Repair:
+    """Runs a rule so that only the live entries of the function's results count."""
+
+    def __init__(self, frame: Frame, step: Step, live: Packed) -> None:
+        self._step, self._spans = step, live.spans
+        self._settings = dataclasses.replace(frame.settings, within=())
+        facts = (frame.facts[x] for x in step.operands)
+        self._facts = [VARYING if x.varies else x._replace(is_tangent=False) for x in facts]
+
+    def forward(self, found: Derivative, inputs: list[Any], extra: Any, absent: Flags) -> Any:
+        passes, live = (
+            _Passes(self._step, self._facts, self._settings, found),
+            unpack(extra, self._spans),
+        )
+        frame = passes.forward(inputs, [NONE if a else ALL for a in absent])
+        if self._step.control.forward:  # type: ignore[union-attr]
+            return frame.run([*live, *compress(live, found.moved)])
+        looking = _Passes(self._step, self._facts, _within(self._settings, self._step), found)
+        outputs = frame.run([*live, *looking.residuals(frame, live)])
+        kept = zip(frame.program.outputs[len(live) :], outputs[len(live) :], strict=True)
+        return [
+            *outputs[: len(live)],
+            *(flat_at_kinks(frame.values, x, value) for x, value in kept),
+        ]
+
+    def backward(self, found: Derivative, inputs: list[Any], extra: Any, absent: Flags) -> Any:
+        pairs = zip(compress(unpack(extra, self._spans), found.moved), absent, strict=True)
+        passes = _Passes(self._step, self._facts, self._settings, found)
+        frame = passes.backward(inputs, [NONE if a else mask for mask, a in pairs])
+        return frame.run([ALL] * len(frame.program.outputs))
+
+
+def _within(settings: Settings, step: Step) -> Settings:
+    return dataclasses.replace(settings, within=(*settings.within, step.control.function(step)))  # type: ignore[union-attr]
+
+
+class CustomRule(Rule):
+    def backward(self, frame: Frame, step: Step, results: Sequence[Mask]) -> Flow:
+        live = self._live(frame, step, results)
+
+        def run(operands: Sequence[Any]) -> list[Any]:
+            operands = list(map(frame.cut, step.operands, operands, live))
+            # Around a library's rule that keeps each entry to itself, those cuts are enough.
+            is_mixing = not all(mask.is_constant for mask in results) and not _is_entrywise(step)
+            if not step.control.can_replace(step) or not (is_mixing or runs_users_code(step)):  # type: ignore[union-attr]
+                return apply(step, operands)
+            packed, primal = Packed(results, step.results), functools.partial(rewrap.apply, step)
+            return rewrap.rewrapped(
+                step, operands, primal, _Repair(frame, step, packed), packed.arrays
+            )
+
+        return Flow(live, False, run, range(len(live)))
+
+    def forward(self, frame: Frame, step: Step, operands: Sequence[Mask]) -> Sequence[Mask]:
+        (body,), n, flags = step.layout.bodies, len(step.results), perturbable(step)
+        inner = self._code(frame, step, list(map(frame.active, body.select(step.operands))))
+        active = list(map(inner.active, body.program.outputs))
+        if any(frame.facts[x].is_tangent for x in step.operands):
+            pairs = zip(step.results, active, strict=True)
+            return [mask if frame.facts[y].is_tangent else ALL for y, mask in pairs]
+        if step.control.function(step) in frame.settings.within or all(m == ALL for m in active):  # type: ignore[union-attr]
+            return active
+        if (found := self._derivative(frame, step)) is None:
+            return [ALL] * n
+        passes, tangents = self._passes(frame, step, found), list(compress(operands, flags))
+        if found.backward is None:
+            inner = passes.forward(self._inputs(frame, step, found), tangents, operands)
+            moved = [inner.active(y, _TANGENT) for y in inner.program.outputs[n:]]
+        else:
+            inner = passes.forward(self._inputs(frame, step, found), (), operands)
+            backward = passes.backward_of(inner, [ALL] * sum(found.moved))
+            moved = backward.live_inputs(tangents)[len(inner.program.outputs) - n :]
+        triples = zip(
+            active, inner.program.outputs, replaced([NONE] * n, found.moved, moved), strict=False
+        )
+        return [mask | inner.active(y) | tangent for mask, y, tangent in triples]
+
+    def is_steep(self, step: Step) -> bool:
+        return True
+
+    def _live(self, frame: Frame, step: Step, results: Sequence[Mask]) -> list[Mask]:
+        flags, everything = perturbable(step), [ALL] * len(step.operands)
+        if not any(frame.facts[x].is_nonlinear for x in compress(step.operands, flags)):
+            return everything
+        code = self._code(frame, step).live_inputs(results)
+        if step.control.function(step) in frame.settings.within:  # type: ignore[union-attr]
+            return [*code, *everything[len(code) :]]  # A rule calls its own function.
+        varying = [f and frame.facts[x].varies for f, x in zip(flags, step.operands, strict=False)]
+        if all(mask == ALL for mask in compress(code, varying)):
+            return everything
+        if (found := self._derivative(frame, step)) is None:
+            return everything
+        passes, inputs = self._passes(frame, step, found), self._inputs(frame, step, found)
+        moved = list(compress(results, found.moved))
+        if found.backward is None:
+            inner = passes.forward(inputs, [ALL if v else NONE for v in compress(varying, flags)])
+            masks = inner.live_inputs([*results, *moved])
+            gradients = masks[len(flags) :]
+        else:
+            inner = passes.forward(inputs)
+            masks = inner.live_inputs([*results, *passes.residuals(inner, results)])
+            backward = passes.backward_of(inner, moved)
+            gradients = [backward.active(x, _TANGENT) for x in backward.program.outputs]
+        triples = zip(code, masks, replaced([ALL] * len(flags), flags, gradients), strict=False)
+        return [*(a | b | c for a, b, c in triples), *everything[len(flags) :]]
+
+    def _code(self, frame: Frame, step: Step, active: Any = None) -> Frame:
+        (body,) = step.layout.bodies
+        facts = body.select([frame.facts[x] for x in step.operands])
+        return Frame(body.program, facts, frame.later(step, body), frame.settings, active)
+
+    def _derivative(self, frame: Frame, step: Step) -> Derivative | None:
+        """The derivative, if masks can be followed through it."""
+        if len(frame.settings.within) > _DEEPEST or runs_once(step):
+            return None
+        if step.eqn.primitive is P.call_hi_primitive and not compat.is_plain_rule(step.eqn):
+            return None
+        found = derivative(step, perturbable(step))
+        return found if found and (step.control.forward or found.backward) else None  # type: ignore[union-attr]
+
+    def _passes(self, frame: Frame, step: Step, found: Derivative) -> _Passes:
+        facts = [frame.facts[x] for x in step.operands]
+        return _Passes(step, facts, _within(frame.settings, step), found)
+
+    def _inputs(self, frame: Frame, step: Step, found: Derivative) -> list[Later] | None:
+        if not frame.has_values or any(map(runs_once, found.forward.steps)):
+            return None
+        values, n = list(map(frame.values.later, step.operands)), len(step.eqn.invars)
+        return [*values[:n], *_zeros(found.forward.inputs[n:]), *values[n:]]
+
+
+def _is_entrywise(step: Step) -> bool:
+    shape = step.results[0].shape
+    arrays = (x for x in (*step.operands, *step.results) if x.is_inexact and x.scalar is None)
+    return all(x.shape == shape for x in arrays) and all(
+        inner.record.kind in (Kind.ENTRYWISE, Kind.IDENTITY)
+        or inner.layout.bodies
+        or not any(x.shape for x in inner.operands)
+        for inner in all_steps(step.body)
+    )
+
+
+RULES[Custom] = CustomRule()
