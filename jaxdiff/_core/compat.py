@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import sys
 import types
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -29,6 +30,7 @@ from jax._src.state.discharge import discharge_state as _discharge_state
 from jax.extend import core, linear_util
 
 T = TypeVar("T")
+ClosedOverError = _ad.CustomVJPException
 
 
 class _Primitives:
@@ -160,7 +162,7 @@ def tracing_rule(eqn: core.JaxprEqn) -> Iterator[None]:
     # From JAX 0.12 the rule may not close over a value of the trace that recorded the equation.
     # We know those values, and supply them.
     recorder = _cells(memo["fn"].cell_contents).get("self") if "fn" in memo else None
-    trace = recorder and recorder.cell_contents
+    trace: Any = recorder and recorder.cell_contents
     if recorder:
         recorder.cell_contents = types.SimpleNamespace(requires_low=trace.requires_low)
     # Before JAX 0.12 it keeps a trace for each set of perturbed operands, but the structure of the
@@ -173,6 +175,20 @@ def tracing_rule(eqn: core.JaxprEqn) -> Iterator[None]:
         traces.clear()
         if recorder:
             recorder.cell_contents = trace
+
+
+@contextlib.contextmanager
+def ended_vmaps_resumed() -> Iterator[None]:
+    """Lets a rule use the tracer of a `vmap` that has returned. JAX runs such rules sooner."""
+    kind = _batching.BatchTrace
+    ended = [x for x in gc.get_referrers(kind) if isinstance(x, kind) and not x.is_valid()]
+    for trace in ended:
+        trace._invalidated = False
+    try:
+        yield
+    finally:
+        for trace in ended:
+            trace._invalidated = True
 
 
 def _cells(fun: Any) -> dict[str, Any]:

@@ -93,8 +93,16 @@ class Derivative:
 
 def perturbable(step: Step) -> Flags:
     """The operands in which a step's rule can be differentiated."""
-    start, stop = compat.closed_over(step.eqn), len(step.eqn.invars)
-    return tuple(i >= start and x.is_inexact for i, x in enumerate(step.operands[:stop]))
+    if "perturbable" not in step.memo:
+        start, own = compat.closed_over(step.eqn), step.operands[: len(step.eqn.invars)]
+        flags = tuple(i >= start and x.is_inexact for i, x in enumerate(own))
+        # What a function closes over comes first. An equation applied anew forgets how much.
+        while step.eqn.primitive is P.custom_vjp_call and sum(flags) > 1:
+            if derivative(step, flags) or not step.memo.pop("closes over", False):
+                break
+            flags = tuple(flag and i > flags.index(True) for i, flag in enumerate(flags))
+        step.memo["perturbable"] = flags
+    return step.memo["perturbable"]
 
 
 def call(step: Step, operands: Sequence[Any]) -> list[Any]:
@@ -114,13 +122,16 @@ def derivative(step: Step, perturbed: Flags, moved: Flags | None = None) -> Deri
         perturbed: The operands that have tangents.
         moved: The results whose cotangents are not symbolic zeros. By default all the inexact ones.
     """
-    assert isinstance(step.control, Custom)
     moved = tuple(y.is_inexact for y in step.results) if moved is None else moved
     key, found = ("derivative", perturbed, moved), None
     if key not in step.memo:
-        trace = _trace_jvp if step.control.forward else _trace_vjp
+        trace = _trace_jvp if step.adapter(Custom).forward else _trace_vjp
         with _suppressed(step), compat.tracing_rule(step.eqn):
-            found = trace(step, perturbed, moved)
+            try:
+                found = trace(step, perturbed, moved)
+            except jax.errors.UnexpectedTracerError:
+                with compat.ended_vmaps_resumed():
+                    found = trace(step, perturbed, moved)
         step.memo[key] = found
     return step.memo[key]
 
@@ -131,12 +142,15 @@ def _suppressed(step: Step) -> Iterator[None]:
         yield
     except ReportError as error:  # The rule calls one of our tools, and that has found a fault.
         step.memo["report"] = error.report
+    except compat.ClosedOverError:
+        step.memo["closes over"] = True
     except Exception:
         pass
 
 
 def _trace_jvp(step: Step, perturbed: Flags, moved: Flags) -> Derivative:
-    avals, found = [x.aval for x in step.eqn.invars], []
+    avals = [x.aval for x in step.eqn.invars]
+    found: list[bool] = []
 
     def jvp(*inputs: Any) -> list[Any]:
         operands, tangents = inputs[: len(avals)], inputs[len(avals) :]

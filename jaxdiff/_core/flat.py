@@ -16,7 +16,7 @@ from jax.extend.core import Literal
 from jaxdiff._core import compat
 from jaxdiff._core.analysis import Recursive, finish
 from jaxdiff._core.custom import Custom, derivative, perturbable, runs_users_code
-from jaxdiff._core.ir import Body, Layout, Node, Program, Step
+from jaxdiff._core.ir import Body, Control, Layout, Node, Program, Step
 from jaxdiff._core.primitives import Kind
 from jaxdiff._core.source import Author, author_of_file
 
@@ -104,7 +104,7 @@ class Builder:
         parts = []
         for body in (*step.layout.bodies, *step.layout.helpers):
             inner, inputs = self.enter(step, body, operands)
-            with step.control.inside(step):  # type: ignore[union-attr]
+            with step.adapter(Control).inside(step):
                 parts.append((inner, inputs, body.positions, inner.inline(body.program, inputs)))
         return self.assemble(step, operands, parts, step.layout.rows)
 
@@ -197,7 +197,7 @@ class Builder:
             step, args = original, [self._read(x, nodes) for x in original.operands]
             if source is not None:
                 step = step.with_equation(step.eqn.replace(source_info=source))
-            callee = step.control and step.control.expansion(step)
+            callee = step.control.expansion(step) if step.control else None
             if callee is None:
                 results = self.apply(step, args) if rewrite else self.add(step, args)
             else:

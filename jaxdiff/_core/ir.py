@@ -178,6 +178,11 @@ class Step:
         step.eqn = eqn
         return step
 
+    def adapter(self, kind: type[T]) -> T:
+        """Its `control`, where that is known to be of this class."""
+        assert isinstance(self.control, kind)
+        return self.control
+
     @property
     def layout(self) -> Layout:
         if self._layout is None:
@@ -225,7 +230,7 @@ class Step:
             return x if self.operands[1].scalar == 2 else None
         if self.primitive is not P.mul and not self.is_inner_product:
             return None
-        x, y = (z.step.operands[0] if made_by(z, P.conj) else z for z in self.operands)  # type: ignore[union-attr]
+        x, y = (conj.operands[0] if (conj := made_by(z, P.conj)) else z for z in self.operands)
         return x if x is y else None
 
     @property

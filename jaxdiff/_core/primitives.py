@@ -210,7 +210,7 @@ def _indexed(eqn: JaxprEqn) -> Any:
 
 
 def _dot(eqn: JaxprEqn) -> Any:
-    ragged = eqn.params.get("ragged_dot_dimension_numbers")
+    ragged: Any = eqn.params.get("ragged_dot_dimension_numbers")
     summed, batch = ragged.dot_dimension_numbers if ragged else eqn.params["dimension_numbers"]
     groups = ((), ragged.rhs_group_dimensions if ragged else ())
     rank = len(shapes(eqn.outvars)[0])

@@ -47,7 +47,7 @@ class Discards:
         self._frames: dict[int, Frame] = {}
 
     def discarding(self, entry: Entry) -> Entry | None:
-        """A result of the step after which an entry can no longer reach the loss, if there is one."""
+        """A result of the step after which an entry can no longer reach the loss, if any."""
         chain = entry.execution.ancestry()
         if not self._frame(entry.execution).facts[entry.node].varies:
             return None

@@ -246,7 +246,7 @@ class Entry(NamedTuple):
 
     @property
     def primitive(self) -> Primitive | None:
-        return self.node.step and self.node.step.primitive
+        return self.node.step.primitive if self.node.step else None
 
     @property
     def record(self) -> Record:

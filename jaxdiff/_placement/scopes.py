@@ -71,7 +71,7 @@ def _derivatives(step: Step) -> list[Derivative]:
     choices = [flags]
     # Only a rule with symbolic zeros can tell which operands are perturbed.
     whole = derivative(step, flags)
-    is_whole = whole is not None and (step.control.forward or whole.backward)  # type: ignore[union-attr]
+    is_whole = whole is not None and (step.adapter(Custom).forward or whole.backward)
     if not is_whole and compat.has_symbolic_zeros(step.eqn):
         chosen = [i for i, flag in enumerate(flags) if flag][:_RETRIES]
         choices = [tuple(j == i for j in range(len(flags))) for i in chosen]

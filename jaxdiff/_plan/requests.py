@@ -39,7 +39,7 @@ class Drafts:
         self, step: Step, active: Flags, mode: Mode, needs: Iterable[Draft], blocked: bool
     ) -> list[Draft]:
         """What the caller needs for a step, given what the step's code needs."""
-        rule, needs = step.control and step.control.name, tuple(needs)
+        rule, needs = step.control.name if step.control else None, tuple(needs)
         if rule is None:
             return list(needs)
         defined, mark = self._identify(step, active)

@@ -97,7 +97,7 @@ def _repaired(call: Callable[[], Any], has_aux: bool, builder: type[Builder]) ->
     kinds = (jax.Array, np.ndarray, jax.Ref) if compiles else (jax.core.Tracer, jax.Ref)
     inputs = program.lift(lambda x: isinstance(x, kinds))
     facts = tuple(map(_fact, program.inputs, inputs))
-    run = functools.partial(_run, program, facts, is_main, builder)
+    run: Callable[..., list[Any]] = functools.partial(_run, program, facts, is_main, builder)
     if compiles:
         key = key_of(program, compat.derivative_order()), facts, is_main, builder
         run = _compiled.get(key, inputs, functools.partial(jax.jit, run), otherwise=run)

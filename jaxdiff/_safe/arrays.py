@@ -29,7 +29,7 @@ _MOST_PIECES = 4
 
 def labelled(mask: Mask, labels: Labels) -> Mask:
     """A mask of an array, with labels for its dims."""
-    return mask.any([d for d in mask.dims if labels[d] is None]).moved(labels)  # type: ignore[arg-type]
+    return mask.any([d for d in mask.dims if labels[d] is None]).moved(labels)
 
 
 def placed(mask: Mask, labels: Labels) -> Mask:
@@ -352,8 +352,8 @@ def _is_nan(x: Any) -> Any:
     return lax.ne(x, x)
 
 
-class Product(Rule):
-    """The derivative in one operand sums over the other's rows, so it must see zeros in dead ones."""
+class Contraction(Rule):
+    """The derivative in one operand sums over the other's rows, so dead ones must be zero."""
 
     def backward(self, frame: Frame, step: Step, results: Sequence[Mask]) -> Flow:
         supports = self._supports(frame, step)
@@ -415,7 +415,7 @@ class Product(Rule):
         return any(labels[i][d] not in batch for d in mask.dims)
 
 
-class Convolution(Product):
+class Convolution(Contraction):
     def _live(self, frame: Frame, step: Step, result: Mask, supports: list[Mask]) -> list[Mask]:
         params, live = step.params, super()._live(frame, step, result, supports)
         _, _, (batch, feature, *_) = params["dimension_numbers"]
@@ -439,14 +439,15 @@ def _under_windows(step: Step, pixels: Mask) -> Mask:
 
     def reach() -> Any:
         x, ones = (lax.full(shape, 1, "float32") for shape in shapes)
-        convolve = functools.partial(lax.conv_general_dilated, dimension_numbers=numbers, **window)
-        y, pullback = jax.vjp(lambda x: convolve(x, ones), x)
+        y, pullback = jax.vjp(
+            lambda x: lax.conv_general_dilated(x, ones, dimension_numbers=numbers, **window), x
+        )
         return nonzero(*pullback(weights(pixels, jax.typeof(y))))
 
     return Mask.later(shapes[0], reach, None, [pixels])
 
 
-class TriangularSolve(Product):
+class TriangularSolve(Contraction):
     def backward(self, frame: Frame, step: Step, results: Sequence[Mask]) -> Flow:
         flow, matrix = super().backward(frame, step, results), step.operands[0]
         n, (a, b) = matrix.shape[-1], flow.live
@@ -460,7 +461,7 @@ class TriangularSolve(Product):
 
 
 RULES.update({Kind.BLOCK: Block(), Kind.SPARSE: Sparse(), Kind.CHOICE: Choice()})
-RULES.update({Kind.PRODUCT: Product(), P.conv_general_dilated: Convolution()})
+RULES.update({Kind.PRODUCT: Contraction(), P.conv_general_dilated: Convolution()})
 RULES.update({P.reshape: Reshape(), P.slice: Slice(), P.split: Pieces(), P.concatenate: Pieces()})
 RULES.update({P.cumprod: Cumulative(), P.cumlogsumexp: Cumulative()})
 RULES.update({P.scatter_mul: ScatterProduct(), P.triangular_solve: TriangularSolve()})

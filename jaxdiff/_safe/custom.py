@@ -63,7 +63,7 @@ class _Passes:
         """The frame of the forward pass, given the active entries of its tangents and operands."""
         facts = [*self._own, *map(_tangent, tangents), *self._captured]
         masks = [*(active or [ALL] * len(self._own))[: len(self._own)], *tangents]
-        analysis = _IN_FORWARD_RULE if self._step.control.forward else FACTS  # type: ignore[union-attr]
+        analysis = _IN_FORWARD_RULE if self._step.adapter(Custom).forward else FACTS
         return self._frame(self._found.forward, facts, inputs, masks, analysis)
 
     def backward(self, inputs: Any, cotangents: Sequence[Mask]) -> Frame:
@@ -136,7 +136,7 @@ class _Repair:
             unpack(extra, self._spans),
         )
         frame = passes.forward(inputs, [NONE if a else ALL for a in absent])
-        if self._step.control.forward:  # type: ignore[union-attr]
+        if self._step.adapter(Custom).forward:
             return frame.run([*live, *compress(live, found.moved)])
         looking = _Passes(self._step, self._facts, _within(self._settings, self._step), found)
         outputs = frame.run([*live, *looking.residuals(frame, live)])
@@ -154,7 +154,9 @@ class _Repair:
 
 
 def _within(settings: Settings, step: Step) -> Settings:
-    return dataclasses.replace(settings, within=(*settings.within, step.control.function(step)))  # type: ignore[union-attr]
+    return dataclasses.replace(
+        settings, within=(*settings.within, step.adapter(Custom).function(step))
+    )
 
 
 class CustomRule(Rule):
@@ -165,7 +167,9 @@ class CustomRule(Rule):
             operands = list(map(frame.cut, step.operands, operands, live))
             # Around a library's rule that keeps each entry to itself, those cuts are enough.
             is_mixing = not all(mask.is_constant for mask in results) and not _is_entrywise(step)
-            if not step.control.can_replace(step) or not (is_mixing or runs_users_code(step)):  # type: ignore[union-attr]
+            if not step.adapter(Custom).can_replace(step) or not (
+                is_mixing or runs_users_code(step)
+            ):
                 return apply(step, operands)
             packed, primal = Packed(results, step.results), functools.partial(rewrap.apply, step)
             return rewrap.rewrapped(
@@ -181,7 +185,9 @@ class CustomRule(Rule):
         if any(frame.facts[x].is_tangent for x in step.operands):
             pairs = zip(step.results, active, strict=True)
             return [mask if frame.facts[y].is_tangent else ALL for y, mask in pairs]
-        if step.control.function(step) in frame.settings.within or all(m == ALL for m in active):  # type: ignore[union-attr]
+        if step.adapter(Custom).function(step) in frame.settings.within or all(
+            m == ALL for m in active
+        ):
             return active
         if (found := self._derivative(frame, step)) is None:
             return [ALL] * n
@@ -206,7 +212,7 @@ class CustomRule(Rule):
         if not any(frame.facts[x].is_nonlinear for x in compress(step.operands, flags)):
             return everything
         code = self._code(frame, step).live_inputs(results)
-        if step.control.function(step) in frame.settings.within:  # type: ignore[union-attr]
+        if step.adapter(Custom).function(step) in frame.settings.within:
             return [*code, *everything[len(code) :]]  # A rule calls its own function.
         varying = [f and frame.facts[x].varies for f, x in zip(flags, step.operands, strict=False)]
         if all(mask == ALL for mask in compress(code, varying)):
@@ -239,7 +245,7 @@ class CustomRule(Rule):
         if step.eqn.primitive is P.call_hi_primitive and not compat.is_plain_rule(step.eqn):
             return None
         found = derivative(step, perturbable(step))
-        return found if found and (step.control.forward or found.backward) else None  # type: ignore[union-attr]
+        return found if found and (step.adapter(Custom).forward or found.backward) else None
 
     def _passes(self, frame: Frame, step: Step, found: Derivative) -> _Passes:
         facts = [frame.facts[x] for x in step.operands]

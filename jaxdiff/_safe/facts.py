@@ -88,9 +88,11 @@ def _is_state(node: Node) -> bool:
 
 
 class Facts(Analysis[Fact]):
-    """Args:
-    in_forward_rule: Whether every backward pass in the program works on a rule's behalf, as
-        when `custom_root` builds a Jacobian. Its values then count as tangents.
+    """Finds the fact of each value.
+
+    Args:
+        in_forward_rule: Whether every backward pass in the program works on a rule's behalf, as
+            when `custom_root` builds a Jacobian. Its values then count as tangents.
     """
 
     def __init__(self, in_forward_rule: bool = False) -> None:
@@ -111,7 +113,8 @@ class Facts(Analysis[Fact]):
 
     def apply(self, step: Step, operands: list[Fact], facts: object) -> Recursive[Sequence[Fact]]:
         is_tangent = any(x.is_tangent for x in operands)
-        is_tangent |= self._in_forward_rule and compat.is_backward(step.eqn)
+        if self._in_forward_rule and (step.record.picks or not step.record.moves):
+            is_tangent |= compat.is_backward(step.eqn)  # It moves its residuals about too.
         varies = not step.record.flat and any(x.varies for x in operands)
         nonlinear = any(x.is_nonlinear for x in operands)
         if step.eqn.effects and runs_once(step):

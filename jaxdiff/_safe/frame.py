@@ -132,9 +132,9 @@ class Sweep:
     def _visit(self, step: Step) -> None:
         frame, once = self._frame, bool(step.eqn.effects) and runs_once(step)
         masks = [ALL if once else self.live(node) for node in step.results]
-        if not once and all(mask == NONE for mask in masks):
-            if not (step.layout.bodies and frame.must_run(step)):
-                return
+        is_dead = not once and all(mask == NONE for mask in masks)
+        if is_dead and not (step.layout.bodies and frame.must_run(step)):
+            return
         rule = rule_of(step)
         flow = self.flows[step] = rule.backward(frame, step, masks)
 

@@ -124,7 +124,8 @@ class KinkBuilder(Builder):
             return Root(marked, self.call(ones_like, marked))
 
         node = self.call(flatten, is_smooth, root, argument)
-        node.step.memo["kink"] = True  # type: ignore[union-attr]
+        assert node.step is not None
+        node.step.memo["kink"] = True
         self.roots.add(node, make)
         return node
 

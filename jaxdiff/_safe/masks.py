@@ -17,6 +17,7 @@ import numpy as np
 from jax import lax
 
 Dims = tuple[int, ...]
+Places = Mapping[int, int] | Sequence[Any]
 
 # Without these limits, a chain of n selects would take n² steps.
 _MOST_FACTORS = 6
@@ -65,7 +66,7 @@ class _Factor(NamedTuple):
     def complement(self) -> "_Factor":
         return _Factor(self.serial, self.dims, not self.negated, self.bits)
 
-    def moved(self, to: Mapping[int, int] | Sequence[int]) -> "_Factor":
+    def moved(self, to: Places) -> "_Factor":
         return _Factor(self.serial, tuple([to[d] for d in self.dims]), self.negated, self.bits)
 
     def implied(self, depth: int = _DEEPEST) -> set["_Factor"]:
@@ -177,7 +178,7 @@ class Mask:
         rest = Mask(tuple(f for f in self.factors if not any(d in axes for d in f.dims)))
         return rest, self.without(rest)
 
-    def moved(self, to: Mapping[int, int] | Sequence[int]) -> "Mask":
+    def moved(self, to: Places) -> "Mask":
         """The same mask, with axis `d` at `to[d]`."""
         return Mask(tuple(sorted({f.moved(to) for f in self.factors}))) if self.factors else self
 

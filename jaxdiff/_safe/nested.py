@@ -12,7 +12,7 @@ import jax
 
 from jaxdiff._core import control
 from jaxdiff._core.custom import runs_users_code
-from jaxdiff._core.ir import Body, Node, Program, Step
+from jaxdiff._core.ir import Body, Control, Node, Program, Step
 from jaxdiff._safe import crossing
 from jaxdiff._safe.crossing import Packed, PackedRows, Span, pack, unpack, unpack_later
 from jaxdiff._safe.entrywise import on_every_device
@@ -65,7 +65,7 @@ def _live_spans(frame: Frame, step: Step, body: Body, outputs: Sequence[Span]) -
 
 
 def _closed(masks: list[Mask], advance: Callable[[list[Mask]], Sequence[Mask]]) -> list[Mask]:
-    """Widens masks until they hold all that `advance` makes of them, however often it is applied."""
+    """Widens masks until they hold all that any number of calls of `advance` makes of them."""
     while True:
         wider = list(map(Mask.widened, masks, advance(masks)))
         if wider == masks:
@@ -73,7 +73,7 @@ def _closed(masks: list[Mask], advance: Callable[[list[Mask]], Sequence[Mask]]) 
         masks = wider
 
 
-class Call(Rule):
+class CallRule(Rule):
     """A program finds its own masks again when it runs, so a checkpoint stores none of them."""
 
     def backward(self, frame: Frame, step: Step, results: Sequence[Mask]) -> Flow:
@@ -87,7 +87,7 @@ class Call(Rule):
                 body = next(body for body in step.layout.bodies if body.program is program)
                 return frame.enter(step, body, inputs, body.select(active.open())).run(live.open())
 
-            return step.control.rebuild(step, run_body, operands)  # type: ignore[union-attr]
+            return step.adapter(Control).rebuild(step, run_body, operands)
 
         return Flow(self.live(frame, step, results), False, run, range(len(step.operands)))
 
@@ -104,7 +104,7 @@ class Call(Rule):
         return _leaving(inner, [frame.facts[y] for y in step.results])
 
 
-class Cond(Call):
+class CondRule(CallRule):
     def live(self, frame: Frame, step: Step, results: Sequence[Mask]) -> list[Mask]:
         def live(body: Body, inputs: Any, masks: Sequence[Mask]) -> list[Mask]:
             return _by_operand(step, body, frame.enter(step, body, inputs).live_inputs(masks), NONE)
@@ -113,12 +113,12 @@ class Cond(Call):
             each = (live(body, None, results) for body in step.layout.bodies)
             return list(map(union, zip(*each, strict=True)))
         outputs = list(map(crossing.span_of, results))
-        each = (_live_spans(frame, step, body, outputs) for body in step.layout.bodies)
+        local = (_live_spans(frame, step, body, outputs) for body in step.layout.bodies)
         spans = [
             crossing.joined(*own)
             if frame.facts[x].is_nonlinear
             else any(s is not False for s in own)
-            for x, *own in zip(step.operands, *each, strict=True)
+            for x, *own in zip(step.operands, *local, strict=True)
         ]
         found = self._by_branch(frame, step, live, results, step.results, spans, step.operands)
         return list(map(on_every_device, found, step.operands))
@@ -149,7 +149,7 @@ class Cond(Call):
 
         def arrays() -> list[Any]:
             values, given = [frame.values[x] for x in step.operands], Packed(masks, sources)
-            return step.control.switch(  # type: ignore[union-attr]
+            return step.adapter(control.Cond).switch(
                 step,
                 values[0],
                 lambda b: pack(find(b, b.select(values), given.open()), spans, targets),
@@ -158,12 +158,11 @@ class Cond(Call):
         return unpack_later(arrays, spans, targets, masks)
 
 
-class ShardMap(Call):
+class ShardMapRule(CallRule):
     """Masks are split as their arrays are."""
 
     def backward(self, frame: Frame, step: Step, results: Sequence[Mask]) -> Flow:
-        adapter, (body,) = step.control, step.layout.bodies
-        assert isinstance(adapter, control.ShardMap)
+        adapter, (body,) = step.adapter(control.ShardMap), step.layout.bodies
 
         def on_shards(use: Callable[[Frame, list[Mask]], Any], operands: Any, specs: Any) -> Any:
             live = Packed(results, step.results)
@@ -216,7 +215,7 @@ def _spec(span: Span, spec: Any) -> Any:
     )
 
 
-class Loop(Rule):
+class LoopRule(Rule):
     """A `while_loop` has no reverse mode, so it needs no cuts for the entries that die after it."""
 
     def backward(self, frame: Frame, step: Step, results: Sequence[Mask]) -> Flow:
@@ -277,12 +276,11 @@ class Loop(Rule):
     ) -> tuple[list[Any], list[Any], Any]:
         """Runs the loop, with `evaluate(frame, row)` for its body, and carries the active entries.
 
-        Returns its results, the packed masks of the last carry, and what `stack` gave for each turn.
+        Returns its results, the packed masks of the last carry, and what `stack` gave each turn.
         """
-        adapter, (body,), layout = step.control, step.layout.bodies, step.layout
-        assert isinstance(adapter, control.Loop)
+        adapter, (body,), layout = step.adapter(control.Loop), step.layout.bodies, step.layout
         seen, active = frame.seen(step), _entering(frame, step)
-        facts, nodes = ([items[i] for i in layout.carry] for items in (seen, step.operands))
+        facts, nodes = [seen[i] for i in layout.carry], [step.operands[i] for i in layout.carry]
         spans = list(map(_whole_span, nodes, facts))
         is_row = [i in layout.rows for i in range(len(active))]
         others = PackedRows(
@@ -321,10 +319,10 @@ def _of_stack(mask: Mask) -> Mask:
     return mask.moved({d: d + 1 for d in mask.dims})
 
 
-class Scan(Loop):
+class ScanRule(LoopRule):
     """A mask that comes after the loop is carried back through it by a second loop.
 
-    That leaves the live entries of each turn's carry, which the repaired loop takes as further rows.
+    That leaves the live entries of each turn's carry, which the repaired loop takes as more rows.
     """
 
     def backward(self, frame: Frame, step: Step, results: Sequence[Mask]) -> Flow:
@@ -378,8 +376,7 @@ class BackwardLoop:
     @functools.cached_property
     def _swept(self) -> tuple[list[Any], list[Any]]:
         frame, step, spans, ys = self._frame, self._step, self._spans, self._stacked
-        adapter, (body,), layout = step.control, step.layout.bodies, step.layout
-        assert isinstance(adapter, control.Scan)
+        adapter, (body,), layout = step.adapter(control.Scan), step.layout.bodies, step.layout
         values, n = [frame.values[x] for x in step.operands], len(layout.carry)
         nodes = _by_operand(step, body, body.program.inputs, None)
 
@@ -413,7 +410,7 @@ class BackwardLoop:
         return control.turn(step, first, [first[i] for i in layout.carry], read), carries
 
 
-class LinearSolve(Rule):
+class LinearSolveRule(Rule):
     """The inverse of an operator links only entries that the operator links, in some steps."""
 
     def backward(self, frame: Frame, step: Step, results: Sequence[Mask]) -> Flow:
@@ -483,7 +480,7 @@ class LinearSolve(Rule):
             ]
             return Frame(program, facts, inputs, frame.settings).run([ALL] * len(program.outputs))
 
-        return step.control.rebuild(step, run, operands)  # type: ignore[union-attr]
+        return step.adapter(Control).rebuild(step, run, operands)
 
     def _enter(
         self, frame: Frame, step: Step, body: Body, inputs: Any, vector: Fact, active: Any = None
@@ -495,5 +492,7 @@ class LinearSolve(Rule):
         )
 
 
-RULES.update({control.Call: Call(), control.Cond: Cond(), control.ShardMap: ShardMap()})
-RULES.update({control.Loop: Loop(), control.Scan: Scan(), control.LinearSolve: LinearSolve()})
+RULES.update({control.Call: CallRule(), control.Cond: CondRule(), control.ShardMap: ShardMapRule()})
+RULES.update(
+    {control.Loop: LoopRule(), control.Scan: ScanRule(), control.LinearSolve: LinearSolveRule()}
+)

@@ -1,5 +1,6 @@
 """Gives a function with a custom rule a new rule: the old one, traced, and run in another way."""
 
+import operator
 from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any, Protocol
@@ -44,21 +45,20 @@ def rewrapped(
     The rule is traced when JAX asks for it, and so for just the operands that are perturbed. If it
     cannot be traced, it runs as it is.
     """
-    assert isinstance(step.control, Custom)
     rule = _Rule(step, runner, jax.tree.structure(extra))
 
     def fun(*args: Any) -> list[Any]:
         return primal(args[: len(step.operands)])
 
-    fun.__name__ = step.control.function(step)[0]
-    with_rule: Any = (jax.custom_jvp if step.control.forward else jax.custom_vjp)(fun)
-    if step.control.forward:
+    fun.__name__ = step.adapter(Custom).function(step)[0]
+    with_rule: Any = (jax.custom_jvp if step.adapter(Custom).forward else jax.custom_vjp)(fun)
+    if step.adapter(Custom).forward:
         with_rule.defjvp(rule.jvp, symbolic_zeros=True)
     else:
         with_rule.defvjp(rule.forward, lambda pullback, gs: pullback(gs), symbolic_zeros=True)
     with context_of(step):
         args = [*operands, *jax.tree.leaves(extra)]
-        return list(step.control.replacement(step, fun, with_rule, args))
+        return list(step.adapter(Custom).replacement(step, fun, with_rule, args))
 
 
 class _Rule:
@@ -73,11 +73,8 @@ class _Rule:
         perturbed, traced = self._perturbed([not isinstance(t, SymbolicZero) for t in tangents])
         found = custom.derivative(step, traced) if any(perturbed) else None
         if found is None:
-            results, moved = jax.jvp(
-                lambda *xs: custom.call(step, replaced(own, perturbed, xs)),
-                *(list(compress(values, perturbed)) for values in (own, tangents)),
-            )
-            return results, moved
+            xs, ts = (list(compress(values, perturbed)) for values in (own, tangents))
+            return jax.jvp(lambda *xs: custom.call(step, replaced(own, perturbed, xs)), xs, ts)
         given, absent = _instantiated(list(compress(tangents, traced)))
         outputs = self._runner.forward(found, [*own, *given, *captured], extra, absent)
         zeros = [SymbolicZero(jax.typeof(y).to_tangent_aval()) for y in outputs[:n]]
@@ -118,14 +115,13 @@ class _Rule:
 
     def _perturbed(self, flags: Sequence[bool]) -> tuple[Flags, Flags]:
         """The operands that are perturbed, and those for which the rule is traced."""
-        step = self._step
-        assert isinstance(step.control, Custom)
+        step, control = self._step, self._step.adapter(Custom)
         possible = custom.perturbable(step)
         own, captured = flags[: len(possible)], flags[len(possible) : len(step.operands)]
-        is_refused = not step.control.forward and any(own[: compat.closed_over(step.eqn)])
+        is_refused = not control.forward and any(map(operator.gt, own, possible))
         if is_refused or (any(captured) and any(own)):
             raise TypeError(
-                f"safe: the custom rule of `{step.control.function(step)[0]}` closes over a value "
+                f"safe: the custom rule of `{control.function(step)[0]}` closes over a value "
                 "that is being differentiated. Pass that value to the function as an argument."
             )
         perturbed = tuple(a and b for a, b in zip(own, possible, strict=True))

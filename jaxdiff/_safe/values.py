@@ -16,7 +16,7 @@ from jaxdiff._core.compat import P
 from jaxdiff._core.control import Checkpoint
 from jaxdiff._core.custom import Custom, Derivative
 from jaxdiff._core.flat import Builder, captured_by
-from jaxdiff._core.ir import Node, Program, Step, bind, made_by, on_demand
+from jaxdiff._core.ir import Control, Node, Program, Step, bind, made_by, on_demand
 from jaxdiff._safe import rewrap
 from jaxdiff._safe.cuts import nonzero, perturbed_p
 
@@ -45,7 +45,7 @@ class Values:
         return on_demand(node, self._known, self._needs, self._compute)
 
     def give(self, node: Node, value: Any, *, overrule: bool) -> None:
-        """Supplies a value from the real evaluation. Unless it overrules, one known already stays."""
+        """Supplies a value of the real evaluation. Unless it overrules, a known one stays."""
         self.given[node] = value
         if overrule:
             self._known.pop(node, None)
@@ -76,9 +76,9 @@ class Values:
         is_stopped = self._stops is not None
         if step.primitive is perturbed_p:  # What it asks about may have been stopped here.
             return [np.True_]
-        if not step.layout.bodies or not (step.is_altered or step.has_effects):
-            if not (is_stopped and isinstance(step.control, Checkpoint)):
-                return apply(step, operands)
+        is_plain = not step.layout.bodies or not (step.is_altered or step.has_effects)
+        if is_plain and not (is_stopped and isinstance(step.control, Checkpoint)):
+            return apply(step, operands)
 
         def run(program: Program, inputs: Sequence[Any]) -> list[Any]:
             return Values(program, inputs, (lambda _: False) if is_stopped else None).outputs()
@@ -92,8 +92,7 @@ class Values:
             is_stopped or step.primitive is not P.remat2
         ):
             return code(operands)
-        assert step.control is not None
-        return step.control.rebuild(step, run, operands)
+        return step.adapter(Control).rebuild(step, run, operands)
 
 
 class _Silent:

@@ -74,6 +74,12 @@ PROGRAMS = {
 }
 
 
+def jacobian(fun, x):
+    basis = np.eye(x.size).reshape(-1, *x.shape)
+    columns = np.asarray(lax.map(lambda t: jax.jvp(fun, (x,), (t,))[1], basis))
+    return np.moveaxis(columns, 0, -1).reshape(*columns.shape[1:], *x.shape)
+
+
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_no_derivative_crosses_a_label(name):
     fun, *shapes = PROGRAMS[name]
@@ -92,7 +98,7 @@ def test_no_derivative_crosses_a_label(name):
             if np.iscomplexobj(values[i]):
                 continue
             (own, *_), other = step.labels[1], step.labels[0][i]
-            linked = np.argwhere(np.asarray(jax.jit(jax.jacfwd(result))(values[i])) != 0)
+            linked = np.argwhere(jacobian(result, values[i]) != 0)
             for (a, x), (b, y) in itertools.product(enumerate(own), enumerate(other, len(own))):
                 if x is not None and x == y:
                     np.testing.assert_array_equal(linked[:, a], linked[:, b], step.primitive.name)

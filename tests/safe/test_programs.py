@@ -84,7 +84,7 @@ def in_operator(fun):
 def through_a_ref(fun):
     def run(x):
         ref = jax.new_ref(jnp.zeros(2))
-        lax.fori_loop(0, 2, lambda _, c: ref.__setitem__(..., ref[...] + fun(x)), None)
+        lax.fori_loop(0, 2, lambda _, c: ref.__setitem__(..., ref[...] + fun(x) / 2), None)
         return ref[...]
 
     return run
@@ -105,18 +105,24 @@ REVERSE_ONLY = {
     "rule in a scan": lambda f: lambda x: lax.map(by_recomputing(f), x),
     "rule under vmap": lambda f: jax.vmap(by_recomputing(f)),
 }
-WRAPPERS = REVERSE_ONLY | {
-    "jvp": by_its_jvp,
-    "written jvp": written_jvp,
-    "our vjp": functools.partial(by_recomputing, make=jd.custom_vjp),
-    "rule in a rule": lambda f: by_its_jvp(by_its_jvp(f)),
+SOLVERS = {
     "root in a parameter": root_in_parameter,
     "root in the unknown": root_in_unknown,
     "linear solve": in_operator,
-    "ref": through_a_ref,
-    "compute_on": on_device,
-    "checkpoint": jax.checkpoint,
 }
+WRAPPERS = (
+    REVERSE_ONLY
+    | SOLVERS
+    | {
+        "jvp": by_its_jvp,
+        "written jvp": written_jvp,
+        "our vjp": functools.partial(by_recomputing, make=jd.custom_vjp),
+        "rule in a rule": lambda f: by_its_jvp(by_its_jvp(f)),
+        "ref": through_a_ref,
+        "compute_on": on_device,
+        "checkpoint": jax.checkpoint,
+    }
+)
 QUICK = {
     "vjp in fwd",
     "written bwd",
@@ -140,7 +146,7 @@ def test_a_guard_inside_is_repaired(name):
         return np.testing.assert_array_equal(found, [0, 0.25])
     assert_repaired(
         lambda x: jnp.sin(wrap(guarded)(x).sum()),
-        lambda x: jnp.sin(wrap(by_hand)(x).sum()),
+        lambda x: jnp.sin((wrap if name in SOLVERS else lambda f: f)(by_hand)(x).sum()),
         X,
         forward=name not in REVERSE_ONLY,
     )
@@ -250,6 +256,12 @@ def stretch_gradient(scale):
     return op
 
 
+def stretch_by_residual(scale):
+    op = jax.custom_vjp(lambda y: y * scale)
+    op.defvjp(lambda y: (op(y), scale), lambda scale, g: (g * scale,))
+    return op
+
+
 CLOSURES = {
     "computed": lambda make, x: make(jnp.arange(2.0) + 1)(x),
     "literal": lambda make, x: make(jnp.array([1.0, 2.0]))(x),
@@ -263,6 +275,8 @@ CLOSURES = {
 @pytest.mark.parametrize("make", [stretch_jvp, stretch_vjp, stretch_gradient])
 @pytest.mark.parametrize("name", cases(CLOSURES, {"computed", "vmap"}))
 def test_a_rule_may_close_over_what_the_function_computed(make, name):
+    if name == "vmap" and make is not stretch_jvp:
+        make = stretch_by_residual  # JAX runs a backward rule after the `vmap` has returned.
     fun = jd.safe(lambda x: CLOSURES[name](make, guarded(x) + x).sum())
     found = jax.jit(lambda x: (jax.grad(fun)(x), jax.jacrev(jax.grad(fun))(x)))(X)
     np.testing.assert_array_equal(found[0], [1, 2.5])
@@ -333,9 +347,9 @@ def test_a_running_maximum_by_an_associative_scan():
 
 
 @pytest.mark.slow
-def test_odeint_with_a_guarded_field_and_times_from_numpy():
+def test_odeint_with_a_repaired_field_and_times_from_numpy():
     def end(y, times):
-        return odeint(lambda y, t: -guarded(y), y, times)[-1].sum()
+        return odeint(jd.safe(lambda y, t: -guarded(y)), y, times)[-1].sum()
 
     # √y falls at the rate ½, and a negative y stands still.
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
