@@ -142,17 +142,17 @@ def _unpinned(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return fun(*args, **kwargs)
 
 
-def is_backward(eqn: core.JaxprEqn) -> bool:
+def is_backward(source_info: Any) -> bool:
     """Whether an equation belongs to a backward pass that was taken in its own scope."""
     return any(
         type(part).__name__ == "Transform" and part.name == "transpose"
-        for part in eqn.source_info.name_stack.stack
+        for part in source_info.name_stack.stack
     )
 
 
-def is_derived(eqn: core.JaxprEqn) -> bool:
+def is_derived(source_info: Any) -> bool:
     """Whether an equation was made while a derivative was taken in its own scope."""
-    return "jvp(" in str(eqn.source_info.name_stack)
+    return "jvp(" in str(source_info.name_stack)
 
 
 @contextlib.contextmanager
@@ -195,6 +195,11 @@ def _cells(fun: Any) -> dict[str, Any]:
     if not isinstance(fun, types.FunctionType):
         return {}
     return dict(zip(fun.__code__.co_freevars, fun.__closure__ or (), strict=True))
+
+
+def knows_perturbed() -> bool:
+    """Under `jax_remat3`, a checkpoint tells a `custom_vjp` that every operand is perturbed."""
+    return not _config.remat3.value
 
 
 def has_symbolic_zeros(eqn: core.JaxprEqn, default: bool = False) -> bool:

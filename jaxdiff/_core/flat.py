@@ -45,6 +45,7 @@ class Builder:
         self._open: list[tuple[Program, dict[Node, Node]]] = []
         self._imports: dict[Node, Node] = {}
         self._fixed: set[Node] = set()
+        self._caller: Any = None  # The names of the inlined calls, and a line if they impose one.
 
     def varies(self, node: Node) -> bool:
         """Whether a node can have a derivative, as far as is known while building."""
@@ -69,7 +70,7 @@ class Builder:
         self, program: Program, operands: Sequence[Node], rewrite: bool = True
     ) -> list[Node]:
         """Adds the steps of a program, and those of the calls in it."""
-        return finish(self._walk(program, operands, None, rewrite))
+        return finish(self._walk(program, operands, rewrite))
 
     def call(self, fun: Callable[..., Any], *operands: Node) -> Node:
         """Adds the operations of `fun`, which returns one array, as they are."""
@@ -180,34 +181,41 @@ class Builder:
                 f"with its inner `jit`s inlined, the function has more than {MOST_STEPS:,} "
                 "operations. Write repeated calls as a `lax.scan`."
             )
+        step.source_info = self._seen_from_outside(step)
         self._steps.append(step)
         if step.record.flat or not (step.eqn.effects or any(map(self.varies, step.operands))):
             self._fixed.update(step.results)
         return step.results
 
+    def _seen_from_outside(self, step: Step) -> Any:
+        own, caller = step.source_info, self._caller
+        if caller is None:
+            return own
+        return type(own)(caller.traceback or own.traceback, caller.name_stack + own.name_stack)
+
     def _read(self, node: Node, nodes: dict[Node, Node]) -> Node:
         return nodes.get(node) or self.constant(node.constant, node.aval)
 
     def _walk(
-        self, program: Program, operands: Sequence[Node], source: Any, rewrite: bool
+        self, program: Program, operands: Sequence[Node], rewrite: bool
     ) -> Recursive[list[Node]]:
         nodes = dict(zip(program.inputs, operands, strict=True))
         self._open.append((program, nodes))
-        for original in program.steps:
-            step, args = original, [self._read(x, nodes) for x in original.operands]
-            if source is not None:
-                step = step.with_equation(step.eqn.replace(source_info=source))
+        for step in program.steps:
+            args = [self._read(x, nodes) for x in step.operands]
             callee = step.control.expansion(step) if step.control else None
             if callee is None:
                 results = self.apply(step, args) if rewrite else self.add(step, args)
             else:
                 # A library's `jit` has lost the user's line, which its call still has.
-                line = step.source_info if is_library_call(step) else None
+                outer, source = self._caller, self._seen_from_outside(step)
+                line = source.traceback if is_library_call(step) else None
+                self._caller = type(source)(line, source.name_stack)
                 args = self._constrained(args, step.params.get("in_shardings"))
-                results = yield self._walk(callee, args, line, rewrite)
+                results = yield self._walk(callee, args, rewrite)
                 results = self._constrained(results, step.params.get("out_shardings"))
-                results = self.called(step, args, results)
-            nodes.update(zip(original.results, results, strict=True))
+                results, self._caller = self.called(step, args, results), outer
+            nodes.update(zip(step.results, results, strict=True))
         outputs = [self._read(x, nodes) for x in program.outputs]
         self._open.pop()
         return outputs

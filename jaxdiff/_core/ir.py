@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -18,7 +19,12 @@ T = TypeVar("T")
 
 
 def is_inexact(x: Any) -> bool:
-    return hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.inexact)
+    return hasattr(x, "dtype") and _is_inexact(x.dtype)
+
+
+@functools.cache
+def _is_inexact(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jnp.inexact)
 
 
 def replaced(values: Sequence[Any], chosen: Sequence[bool], new: Iterable[Any]) -> list[Any]:
@@ -144,13 +150,13 @@ class Step:
 
     __slots__ = (
         *("_layout", "control", "eqn", "is_altered", "memo"),
-        *("operands", "primitive", "read", "record", "results"),
+        *("operands", "primitive", "read", "record", "results", "source_info"),
     )
 
     def __init__(
         self, eqn: core.JaxprEqn, operands: list[Node], read: Callable[[Any], "Program"]
     ) -> None:
-        self.eqn, self.operands, self.read = eqn, operands, read
+        self.eqn, self.operands, self.read, self.source_info = eqn, operands, read, eqn.source_info
         self.results = [Node(var.aval, self, None, i) for i, var in enumerate(eqn.outvars)]
         self.primitive = compat.classic(eqn)
         self.record = RECORDS.get(self.primitive, OPAQUE)
@@ -167,13 +173,16 @@ class Step:
 
     def copy(self, operands: list[Node], layout: Layout | None = None) -> "Step":
         """The same equation on other operands, and perhaps with other programs."""
-        step = Step(self.eqn, operands, self.read)
-        step.memo, step.is_altered = self.memo, self.is_altered
-        step._layout = layout or self.layout
+        step = Step.__new__(Step)
+        step.eqn, step.read, step.source_info = self.eqn, self.read, self.source_info
+        step.primitive, step.record, step.control = self.primitive, self.record, self.control
+        step.memo, step.is_altered, step._layout = self.memo, self.is_altered, layout or self.layout
+        step.operands = operands
+        step.results = [Node(var.aval, step, None, i) for i, var in enumerate(self.eqn.outvars)]
         return step
 
     def with_equation(self, eqn: core.JaxprEqn) -> "Step":
-        """The same step, where its equation has other settings or another source line."""
+        """The same step, where its equation has other settings."""
         step = self.copy(self.operands)
         step.eqn = eqn
         return step
@@ -201,10 +210,6 @@ class Step:
     @property
     def params(self) -> dict[str, Any]:
         return self.eqn.params
-
-    @property
-    def source_info(self) -> Any:
-        return self.eqn.source_info
 
     @property
     def has_effects(self) -> bool:
@@ -368,7 +373,7 @@ def size(program: Program) -> int:
 @contextlib.contextmanager
 def context_of(step: Step) -> Iterator[None]:
     """Gives new operations the source line, name and settings of a step."""
-    source = step.eqn.source_info
+    source = step.source_info
     names = source_info_util.current_name_stack() + source.name_stack
     with source_info_util.user_context(source.traceback, name_stack=names), step.eqn.ctx.manager:
         yield

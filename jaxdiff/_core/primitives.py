@@ -95,6 +95,13 @@ def entrywise(eqn: JaxprEqn) -> Any:
     return operands, [range(len(shape))] * len(eqn.outvars)
 
 
+def _bits(eqn: JaxprEqn) -> Any:
+    """The narrower type has a further axis."""
+    old, new = shapes([*eqn.invars, *eqn.outvars])
+    n = min(len(old), len(new))
+    return tuple([[d if d < n else None for d in range(len(shape))]] for shape in (old, new))
+
+
 def _along(mixed: Callable[[JaxprEqn], Collection[int]]) -> Axes:
     """For arrays of one rank, and scalars, whose other axes agree."""
 
@@ -323,6 +330,7 @@ _declare("reduce_window_sum", Kind.SPARSE, _along(_windowed), copies=True, **_SU
 _declare("fft", Kind.BLOCK, _batched(lambda eqn: len(eqn.params["fft_lengths"])), **_SUM)
 _declare("reduce_prod", Kind.BLOCK, _dropping("axes"), keeps_zero=True, grows=True)
 _declare("reduce_and reduce_or reduce_xor argmax argmin", Kind.BLOCK, _dropping("axes"))
+_declare("bitcast_convert_type", Kind.BLOCK, _bits, flat=True)
 _declare("reduce", Kind.BLOCK, _dropping("dimensions"))
 _declare("reduce_window", Kind.BLOCK, _along(_windowed))
 _declare("cumprod cumlogsumexp", Kind.SPARSE, _along(_axis), covers=True, copies=True, grows=True)
@@ -375,7 +383,7 @@ _declare(
 )
 # These work on bits or keys, or return nothing.
 _declare(
-    """bitcast_convert_type mulhi raw_bits from_edtype to_edtype random_bits random_fold_in
+    """mulhi raw_bits from_edtype to_edtype random_bits random_fold_in
     random_gamma random_poisson random_seed random_split random_unwrap random_wrap
     check dce_sink inspect_sharding tie""",
     Kind.OPAQUE,

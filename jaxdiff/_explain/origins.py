@@ -86,13 +86,15 @@ class Origins:
 
 def in_backward(entry: Entry) -> bool:
     """Whether an entry lies in a backward pass: the gradient's, or one that the loss takes."""
-    return any(compat.is_backward(step.eqn) for step in (entry.step, *entry.execution.callers()))
+    return any(
+        compat.is_backward(step.source_info) for step in (entry.step, *entry.execution.callers())
+    )
 
 
 def singular_twin(entry: Entry) -> Entry | None:
     """The singular step whose derivative this is, where the loss itself contains a derivative."""
     step, execution = entry.step, entry.execution
-    if not any(compat.is_derived(other.eqn) for other in (step, *execution.callers())):
+    if not any(compat.is_derived(other.source_info) for other in (step, *execution.callers())):
         return None
     for other in execution.scope.program.steps[: execution.index(step)]:
         if other.source_info.traceback is step.source_info.traceback and other.record.singular:

@@ -29,7 +29,7 @@ class Entrywise(Rule):
     def backward(self, frame: Frame, step: Step, results: Sequence[Mask]) -> Flow:
         is_linear, live, cuts, confines = self.is_linear(step), [], {}, True
         for i, (node, used) in enumerate(zip(step.operands, self.used(frame, step), strict=True)):
-            mask = results[0] & used if frame.facts[node].varies else NONE
+            mask = results[0] & used if frame.facts[node].flows else NONE
             shared = [d for d in mask.dims if not node.shape or node.shape[d] == 1]
             if is_linear:
                 confines &= not shared

@@ -48,6 +48,11 @@ class Fact(NamedTuple):
     def varies(self) -> bool:
         return self.extent is not Extent.NONE
 
+    @property
+    def flows(self) -> bool:
+        """Whether a derivative can pass through it, if only as the bits of a rule's tangent."""
+        return self.varies or self.is_tangent
+
     def as_tangent(self) -> Extent:
         """Its extent as a term of a tangent."""
         return self.extent if self.is_tangent else Extent.NONE if self.is_zero else Extent.FULL
@@ -92,7 +97,7 @@ class Facts(Analysis[Fact]):
 
     Args:
         in_forward_rule: Whether every backward pass in the program works on a rule's behalf, as
-            when `custom_root` builds a Jacobian. Its values then count as tangents.
+            when `custom_root` builds a Jacobian. Its cotangents then count as tangents.
     """
 
     def __init__(self, in_forward_rule: bool = False) -> None:
@@ -113,8 +118,8 @@ class Facts(Analysis[Fact]):
 
     def apply(self, step: Step, operands: list[Fact], facts: object) -> Recursive[Sequence[Fact]]:
         is_tangent = any(x.is_tangent for x in operands)
-        if self._in_forward_rule and (step.record.picks or not step.record.moves):
-            is_tangent |= compat.is_backward(step.eqn)  # It moves its residuals about too.
+        if self._in_forward_rule and any(map(_may_be_seed, step.operands, operands)):
+            is_tangent |= compat.is_backward(step.source_info)
         varies = not step.record.flat and any(x.varies for x in operands)
         nonlinear = any(x.is_nonlinear for x in operands)
         if step.eqn.effects and runs_once(step):
@@ -159,6 +164,11 @@ class Facts(Analysis[Fact]):
             return results
         # What a loop computes then depends on the tangents, by way of its number of turns.
         return [y._replace(extent=y.as_tangent(), is_tangent=True) for y in results]
+
+
+def _may_be_seed(node: Node, fact: Fact) -> bool:
+    """Whether a value can be the constant cotangent that `grad` or `jacrev` starts from."""
+    return node.is_inexact and not fact.varies and node.scalar in (None, 1)
 
 
 def is_steered_by_tangent(facts: Facts, step: Step, operands: Sequence[Fact]) -> bool:

@@ -124,8 +124,8 @@ class Sweep:
 
     def live(self, node: Node) -> Mask:
         fact = self._frame.facts[node]
-        masks = [use.mask for use in self._uses.get(node, ())] if fact.varies else []
-        if fact.is_nonlinear:
+        masks = [use.mask for use in self._uses.get(node, ())] if fact.flows else []
+        if fact.is_nonlinear or fact.is_tangent > node.is_inexact:
             return union(masks)
         return NONE if all(mask == NONE for mask in masks) else ALL
 
@@ -152,6 +152,9 @@ class Sweep:
                 if mask == NONE:  # JAX would send it an array of zeros, which can meet an infinity.
                     self._cut([use])
                 self._uses[node].append(use)
+            elif frame.facts[node].is_tangent:  # A rule computes with a tangent's signs or bits.
+                is_known = step.record.kind in (Kind.ENTRYWISE, Kind.BLOCK)
+                self._uses[node].append(_Use(mask if is_known else ALL, False, step, i))
 
     def _cut(self, uses: Iterable[_Use]) -> None:
         self.cuts.update(((use.step, use.position), use.mask) for use in uses)

@@ -104,8 +104,10 @@ class _Rule:
             else:
                 inputs = [*residuals, *given, *captured]
                 pulled = self._runner.backward(exact, inputs, extra, absent)
-            return *replaced([None] * len(traced), traced, pulled), *others
+            return *replaced([t and _nan(t) for t in lost], traced, pulled), *others
 
+        triples = zip(step.operands, args, custom.perturbable(step), strict=False)
+        lost = [n.aval if x.perturbed and n.is_inexact > p else None for n, x, p in triples]
         others = [None] * (len(args) - len(own))
         return results, jax.tree_util.Partial(backward, residuals, captured, extra)
 
@@ -118,8 +120,8 @@ class _Rule:
         step, control = self._step, self._step.adapter(Custom)
         possible = custom.perturbable(step)
         own, captured = flags[: len(possible)], flags[len(possible) : len(step.operands)]
-        is_refused = not control.forward and any(map(operator.gt, own, possible))
-        if is_refused or (any(captured) and any(own)):
+        is_lost = any(map(operator.gt, own, possible))
+        if is_lost and (any(captured) if control.forward else compat.knows_perturbed()):
             raise TypeError(
                 f"safe: the custom rule of `{control.function(step)[0]}` closes over a value "
                 "that is being differentiated. Pass that value to the function as an argument."
@@ -127,6 +129,10 @@ class _Rule:
         perturbed = tuple(a and b for a, b in zip(own, possible, strict=True))
         # A rule that cannot tell a symbolic zero is the same for every choice.
         return perturbed, perturbed if compat.has_symbolic_zeros(step.eqn, True) else possible
+
+
+def _nan(aval: Any) -> Any:
+    return jnp.full_like(ad.zeros_like_aval(aval.to_ct_aval()), jnp.nan)
 
 
 def _instantiated(values: Sequence[Any]) -> tuple[list[Any], Flags]:

@@ -232,6 +232,16 @@ def test_a_norm_at_zero_inside_a_rule_is_flat_and_claims_no_curvature(wrap):
     assert np.isnan(curvature).all() or np.array_equal(curvature, 2 * np.eye(2))
 
 
+def test_a_rule_may_compute_with_the_bits_of_a_tangent():
+    def through_bits(x):
+        return lax.bitcast_convert_type(lax.bitcast_convert_type(x, "int64"), x.dtype)
+
+    op = jax.custom_jvp(through_bits)
+    op.defjvp(lambda xs, ts: (op(*xs), through_bits(*ts)))
+    fun = jd.safe(lambda x: jnp.where(x > 0, op(jnp.sqrt(x)), 0).sum())
+    np.testing.assert_array_equal(jax.jit(jax.jacfwd(fun))(X), [0, 0.25])
+
+
 @pytest.mark.parametrize("wrap", [by_its_jvp, by_its_vjp])
 def test_a_live_singularity_inside_a_rule_stays(wrap):
     for fun in (lambda x: jnp.sqrt(x) ** 2, lambda x: jnp.sqrt(jnp.linalg.norm(x[None]))):
@@ -277,6 +287,10 @@ CLOSURES = {
 def test_a_rule_may_close_over_what_the_function_computed(make, name):
     if name == "vmap" and make is not stretch_jvp:
         make = stretch_by_residual  # JAX runs a backward rule after the `vmap` has returned.
+    try:
+        jax.eval_shape(jax.grad(lambda x: CLOSURES[name](make, x).sum()), X)
+    except jax.errors.UnexpectedTracerError:
+        pytest.skip("JAX itself refuses this closure")
     fun = jd.safe(lambda x: CLOSURES[name](make, guarded(x) + x).sum())
     found = jax.jit(lambda x: (jax.grad(fun)(x), jax.jacrev(jax.grad(fun))(x)))(X)
     np.testing.assert_array_equal(found[0], [1, 2.5])
@@ -291,8 +305,22 @@ def test_a_rule_may_close_over_an_argument_of_vmap():
 
 @pytest.mark.parametrize("make", [stretch_jvp, stretch_vjp])
 def test_a_rule_may_not_close_over_a_value_that_is_differentiated(make):
-    with pytest.raises(TypeError, match="closes over a value that is being differentiated"):
-        jax.eval_shape(jax.grad(jd.safe(lambda x: make(x)(jnp.ones(())))), 2.0)
+    slope = jax.jit(jax.grad(jd.safe(lambda x: make(x)(jnp.ones(())))))
+    if make is stretch_vjp and jax.config.jax_remat3:
+        assert np.isnan(slope(2.0))
+    else:
+        with pytest.raises(TypeError, match="closes over a value that is being differentiated"):
+            slope(2.0)
+
+
+def test_an_outer_derivative_in_what_a_backward_rule_closes_over():
+    def inner(s):
+        return jax.grad(jd.safe(lambda x: (stretch_gradient(s)(guarded(x)) ** 2).sum()))(s * X)[1]
+
+    np.testing.assert_allclose(jax.jit(inner)(3.0), 3)
+    # The rule stretches the second derivative too.
+    plain = jax.grad(lambda s: jax.grad(lambda x: stretch_gradient(s)(jnp.sqrt(x)) ** 2)(4 * s))
+    np.testing.assert_allclose(jax.jit(jax.grad(inner))(3.0), plain(3.0))
 
 
 def test_predicates_come_from_the_function_that_jax_runs():
