@@ -345,6 +345,12 @@ def staged_atom(x: Any) -> Any:
     return x.val if isinstance(x, _partial_eval.DynamicJaxprTracer) else None
 
 
+def is_stranded(x: Any) -> bool:
+    """Whether `x` is a tracer of a jaxpr that is no longer being traced."""
+    traces = _core.unsafe_get_trace_stack(_core.trace_ctx.trace)
+    return staged_atom(x) is not None and not any(x._trace is trace for trace in traces)
+
+
 def derivative_order() -> int:
     """How many derivatives are being taken, within the innermost `jit` or loop."""
     trace, order = _core.trace_ctx.trace, 0

@@ -49,7 +49,8 @@ class Custom(Control):
     def can_replace(self, step: Step) -> bool:
         """Whether a new function, with the same code and the same rule, would act as this one."""
         arrays = all(node.is_array for node in (*step.operands, *step.results))
-        return self.name is not None and arrays and compat.is_plain_rule(step.eqn)
+        is_open = self.name is not None and "is sealed" not in step.memo
+        return is_open and arrays and compat.is_plain_rule(step.eqn)
 
     def replacement(
         self,
@@ -122,6 +123,8 @@ def derivative(step: Step, perturbed: Flags, moved: Flags | None = None) -> Deri
         perturbed: The operands that have tangents.
         moved: The results whose cotangents are not symbolic zeros. By default all the inexact ones.
     """
+    if "is sealed" in step.memo:
+        return None
     moved = tuple(y.is_inexact for y in step.results) if moved is None else moved
     key, found = ("derivative", perturbed, moved), None
     if key not in step.memo:

@@ -171,6 +171,9 @@ class Builder:
 
     def _with_captured(self, step: Step, operands: list[Node]) -> list[Node]:
         extra = [self.constant(x, jax.typeof(x)) for x in captured_by(step)]
+        if any(compat.is_stranded(x.constant) for x in extra):
+            # The value is one of a rule around this one. JAX will say so if it needs a derivative.
+            step.memo["is sealed"], extra = True, []
         new = step.copy([*operands, *extra])
         new.is_altered = bool(extra) or any(p.jaxpr.effects for p in _rule_programs(step)[:1])
         return self._append(new)

@@ -295,6 +295,7 @@ class Program:
         for node in nodes:
             node.constant = None
         self.inputs += nodes
+        self.jaxpr = None  # It holds the values too.
         self.__post_init__()
         return values
 

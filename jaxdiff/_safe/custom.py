@@ -16,7 +16,7 @@ from jaxdiff._core import compat, control
 from jaxdiff._core.compat import P
 from jaxdiff._core.custom import Custom, Derivative, Flags, derivative, perturbable, runs_users_code
 from jaxdiff._core.flat import Builder, captured_by
-from jaxdiff._core.ir import Program, Step, all_steps, replaced
+from jaxdiff._core.ir import Body, Program, Step, all_steps, replaced
 from jaxdiff._core.primitives import Kind
 from jaxdiff._safe import rewrap
 from jaxdiff._safe.crossing import Packed, unpack
@@ -64,7 +64,9 @@ class _Passes:
         facts = [*self._own, *map(_tangent, tangents), *self._captured]
         masks = [*(active or [ALL] * len(self._own))[: len(self._own)], *tangents]
         analysis = _IN_FORWARD_RULE if self._step.adapter(Custom).forward else FACTS
-        return self._frame(self._found.forward, facts, inputs, masks, analysis)
+        return _frame(
+            self._step, self._found.forward, facts, inputs, self._settings, masks, analysis
+        )
 
     def backward(self, inputs: Any, cotangents: Sequence[Mask]) -> Frame:
         """The frame of the backward pass, given the active entries of its cotangents."""
@@ -76,7 +78,9 @@ class _Passes:
         masks = [ALL if x.varies else NONE for x in facts]
         facts += [*map(_tangent, cotangents), *self._captured]
         assert self._found.backward is not None
-        return self._frame(self._found.backward, facts, inputs, [*masks, *cotangents], FACTS)
+        return _frame(
+            self._step, self._found.backward, facts, inputs, self._settings, [*masks, *cotangents]
+        )
 
     def backward_of(self, forward: Frame, cotangents: Sequence[Mask]) -> Frame:
         """The same, for its masks alone. A loop is not run again for those."""
@@ -100,17 +104,25 @@ class _Passes:
         inner = self.backward_of(forward, list(compress(results, self._found.moved)))
         return inner.live_inputs([ALL] * len(inner.program.outputs))[:count]
 
-    def _frame(
-        self, program: Program, facts: Any, inputs: Any, active: Any, analysis: Facts
-    ) -> Frame:
-        # A library's rules have their own ways at a kink.
-        builder = self._settings.builder if runs_users_code(self._step) else Builder
-        if builder not in program.memo:
-            flat = builder().flatten(program, captured_by(self._step))
-            program.memo[builder] = flat, has_users_rule(flat)
-        flat, is_exact = program.memo[builder]
-        settings = dataclasses.replace(self._settings, facts=analysis, exact_rules=is_exact)
-        return Frame(flat, facts, inputs, settings, active)
+
+def _frame(
+    step: Step,
+    program: Program,
+    facts: Sequence[Fact],
+    inputs: Any,
+    settings: Settings,
+    active: Any = None,
+    analysis: Facts = FACTS,
+) -> Frame:
+    """The frame of a step's code, or of a part of its rule. It ends with what that closes over."""
+    # A library's rules have their own ways at a kink.
+    builder = settings.builder if runs_users_code(step) else Builder
+    if builder not in program.memo:
+        flat = builder().flatten(program, captured_by(step))
+        program.memo[builder] = flat, has_users_rule(flat)
+    flat, is_exact = program.memo[builder]
+    settings = dataclasses.replace(settings, facts=analysis, exact_rules=is_exact)
+    return Frame(flat, facts, inputs, settings, active)
 
 
 def _tangent(mask: Mask) -> Fact:
@@ -129,6 +141,13 @@ class _Repair:
         self._settings = dataclasses.replace(frame.settings, within=())
         facts = (frame.facts[x] for x in step.operands)
         self._facts = [VARYING if x.varies else x._replace(is_tangent=False) for x in facts]
+
+    def value(self, operands: Sequence[Any], extra: Any) -> list[Any]:
+        step, live = self._step, unpack(extra, self._spans)
+        if not step.adapter(Custom).forward or all(mask.is_constant for mask in live):
+            return rewrap.apply(step, operands)
+        # Before JAX 0.12, a `scan` drops a forward rule at second order and differentiates this.
+        return _frame(step, step.body, self._facts, operands, self._settings).run(live)
 
     def forward(self, found: Derivative, inputs: list[Any], extra: Any, absent: Flags) -> Any:
         passes, live = (
@@ -171,17 +190,15 @@ class CustomRule(Rule):
                 is_mixing or runs_users_code(step)
             ):
                 return apply(step, operands)
-            packed, primal = Packed(results, step.results), functools.partial(rewrap.apply, step)
-            return rewrap.rewrapped(
-                step, operands, primal, _Repair(frame, step, packed), packed.arrays
-            )
+            packed = Packed(results, step.results)
+            return rewrap.rewrapped(step, operands, _Repair(frame, step, packed), packed.arrays)
 
         return Flow(live, False, run, range(len(live)))
 
     def forward(self, frame: Frame, step: Step, operands: Sequence[Mask]) -> Sequence[Mask]:
-        (body,), n, flags = step.layout.bodies, len(step.results), perturbable(step)
-        inner = self._code(frame, step, list(map(frame.active, body.select(step.operands))))
-        active = list(map(inner.active, body.program.outputs))
+        n, flags = len(step.results), perturbable(step)
+        inner = self._code(frame, step, list(map(frame.active, step.operands)))
+        active = list(map(inner.active, inner.program.outputs))
         if any(frame.facts[x].is_tangent for x in step.operands):
             pairs = zip(step.results, active, strict=True)
             return [mask if frame.facts[y].is_tangent else ALL for y, mask in pairs]
@@ -213,7 +230,10 @@ class CustomRule(Rule):
             return everything
         code = self._code(frame, step).live_inputs(results)
         if step.adapter(Custom).function(step) in frame.settings.within:
-            return [*code, *everything[len(code) :]]  # A rule calls its own function.
+            return [
+                *code[: len(flags)],
+                *everything[len(flags) :],
+            ]  # A rule calls its own function.
         varying = [f and frame.facts[x].varies for f, x in zip(flags, step.operands, strict=False)]
         if all(mask == ALL for mask in compress(code, varying)):
             return everything
@@ -234,9 +254,9 @@ class CustomRule(Rule):
         return [*(a | b | c for a, b, c in triples), *everything[len(flags) :]]
 
     def _code(self, frame: Frame, step: Step, active: Any = None) -> Frame:
-        (body,) = step.layout.bodies
-        facts = body.select([frame.facts[x] for x in step.operands])
-        return Frame(body.program, facts, frame.later(step, body), frame.settings, active)
+        facts = [frame.facts[x] for x in step.operands]
+        inputs = frame.later(step, Body(step.body, range(len(facts))))
+        return _frame(step, step.body, facts, inputs, frame.settings, active, frame.settings.facts)
 
     def _derivative(self, frame: Frame, step: Step) -> Derivative | None:
         """The derivative, if masks can be followed through it."""

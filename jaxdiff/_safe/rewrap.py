@@ -1,7 +1,7 @@
 """Gives a function with a custom rule a new rule: the old one, traced, and run in another way."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import compress
 from typing import Any, Protocol
 
@@ -16,11 +16,13 @@ from jaxdiff._core.ir import Step, bind, context_of, replaced
 
 
 class Runner(Protocol):
-    """Evaluates the programs of a derivative.
+    """Evaluates a function, and the programs of its derivative.
 
     Their inputs end with the values that the rule closes over. `extra` is that of `rewrapped`, and
     `absent` flags the tangents or cotangents that are only zeros.
     """
+
+    def value(self, operands: Sequence[Any], extra: Any) -> list[Any]: ...
 
     def forward(self, found: Derivative, inputs: list[Any], extra: Any, absent: Flags) -> Any: ...
 
@@ -36,19 +38,19 @@ def apply(step: Step, operands: Sequence[Any]) -> list[Any]:
 def rewrapped(
     step: Step,
     operands: Sequence[Any],
-    primal: Callable[[Sequence[Any]], list[Any]],
     runner: Runner,
     extra: Any = (),
 ) -> list[Any]:
-    """Returns `primal(operands)`, with the step's rule as `runner` evaluates it.
+    """Applies a step, with its function and its rule as `runner` evaluates them.
 
     The rule is traced when JAX asks for it, and so for just the operands that are perturbed. If it
     cannot be traced, it runs as it is.
     """
-    rule = _Rule(step, runner, jax.tree.structure(extra))
+    n, tree = len(step.operands), jax.tree.structure(extra)
+    rule = _Rule(step, runner, tree)
 
     def fun(*args: Any) -> list[Any]:
-        return primal(args[: len(step.operands)])
+        return runner.value(args[:n], jax.tree.unflatten(tree, args[n:]))
 
     fun.__name__ = step.adapter(Custom).function(step)[0]
     with_rule: Any = (jax.custom_jvp if step.adapter(Custom).forward else jax.custom_vjp)(fun)

@@ -83,15 +83,12 @@ class Values:
         def run(program: Program, inputs: Sequence[Any]) -> list[Any]:
             return Values(program, inputs, (lambda _: False) if is_stopped else None).outputs()
 
-        def code(operands: Sequence[Any]) -> list[Any]:
-            return run(step.body, step.layout.bodies[0].select(operands))
-
         if isinstance(step.control, Custom) and not is_stopped and step.control.can_replace(step):
-            return rewrap.rewrapped(step, operands, code, _Silent(step))
+            return rewrap.rewrapped(step, operands, _Silent(step))
         if isinstance(step.control, Custom | Checkpoint) and (
             is_stopped or step.primitive is not P.remat2
         ):
-            return code(operands)
+            return run(step.body, step.layout.bodies[0].select(operands))
         return step.adapter(Control).rebuild(step, run, operands)
 
 
@@ -99,7 +96,10 @@ class _Silent:
     """Runs a rule without its effects."""
 
     def __init__(self, step: Step) -> None:
-        self._captured = captured_by(step)
+        self._step, self._captured = step, captured_by(step)
+
+    def value(self, operands: Sequence[Any], _: Any) -> list[Any]:
+        return Values(self._step.body, self._step.layout.bodies[0].select(operands), None).outputs()
 
     def forward(self, found: Derivative, inputs: list[Any], *_: Any) -> list[Any]:
         return Values(Builder().flatten(found.forward, self._captured), inputs, None).outputs()

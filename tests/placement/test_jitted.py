@@ -427,6 +427,14 @@ def test_callbacks_are_errors(callback):
     np.testing.assert_array_equal(jd.jit(fun, allow=["callback"])(jnp.ones(2)), -1)
 
 
+def test_a_callback_in_the_solver_of_a_root_is_an_error():
+    def solve(_, y):
+        return jax.pure_callback(np.negative, y, y)
+
+    fun = jd.jit(lambda x: jax.lax.custom_root(lambda y: y + x, x, solve, lambda _, b: b))
+    assert faults(fun, jnp.ones(2)) == [("callback", "return jax.pure_callback(np.negative, y, y)")]
+
+
 def test_debugging_is_a_warning_and_the_check_runs_nothing():
     seen = []
 

@@ -28,6 +28,24 @@ scaled_log.defjvps(
 )
 
 
+def by_its_jvp(fun):
+    op = jax.custom_jvp(fun)
+    op.defjvp(lambda xs, ts: jax.jvp(fun, xs, ts))
+    return op
+
+
+def by_its_vjp(fun, make=jax.custom_vjp, **options):
+    op = make(fun)
+    op.defvjp(lambda *xs: jax.vjp(fun, *xs), lambda pullback, g: pullback(g), **options)
+    return op
+
+
+def by_recomputing(fun, make=jax.custom_vjp, **options):
+    op = make(fun)
+    op.defvjp(lambda *xs: (op(*xs), xs), lambda xs, g: jax.vjp(fun, *xs)[1](g), **options)
+    return op
+
+
 def positive(w):
     return w @ w.T + jnp.eye(WIDTH)
 
@@ -131,3 +149,35 @@ RULES = {
     "optax": lambda w, x: x * optax.softmax_cross_entropy(x @ w, jax.nn.softmax(x))[:, None],
 }
 LAYERS = ENTRYWISE | MOVEMENT | REDUCTIONS | PRODUCTS | CONTROL | RULES
+
+
+def repeated(layer):
+    return lambda w, x: lax.scan(lambda h, _: (layer(w, h), None), x, length=2)[0]
+
+
+def branch(layer):
+    return lambda w, x: lax.cond(w[0, 0] < 9, layer, lambda w, x: jnp.log(-abs(x @ w)), w, x)
+
+
+def through_ref(layer):
+    def run(w, x):
+        ref = jax.new_ref(x)
+        ref[...] = layer(w, ref[...])
+        return ref[...]
+
+    return run
+
+
+# Each makes a layer of a layer. All but `repeated` leave its value as it is.
+WRAPPERS = {
+    "jit": jax.jit,
+    "checkpoint": jax.checkpoint,
+    "cond": branch,
+    "scan": repeated,
+    "map": lambda layer: lambda w, x: lax.map(lambda row: layer(w, row[None])[0], x),
+    "vmap": lambda layer: jax.vmap(lambda w, row: layer(w, row[None])[0], (None, 0)),
+    "ref": through_ref,
+    "custom_jvp": by_its_jvp,
+    "custom_vjp": by_its_vjp,
+    "recomputing custom_vjp": by_recomputing,
+}

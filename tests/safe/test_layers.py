@@ -1,5 +1,8 @@
 """Poisoned rows pass through each kind of operation, and through random programs of them."""
 
+import functools
+import re
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -7,7 +10,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.safe.derivatives import assert_repaired
-from tests.safe.layers import CONTROL, ENTRYWISE, LAYERS, MOVEMENT, PRODUCTS, REDUCTIONS, WIDTH
+from tests.safe.layers import (
+    ENTRYWISE,
+    LAYERS,
+    MOVEMENT,
+    PRODUCTS,
+    REDUCTIONS,
+    RULES,
+    WIDTH,
+    WRAPPERS,
+)
 
 POISONS = [np.nan, np.inf, -np.inf]
 DISCARDS = {
@@ -20,22 +32,32 @@ DISCARDS = {
 QUICK = {"scalar", "concatenate", "cumprod", "convolution", "shared solve", "recurrence", "relu"}
 
 
-def check(layers, discard, keep, poison, seed=0, fails=True):
+def network(program, wrapped):
+    """A program is a layer's name, a list of programs, or a wrapper's name and a program."""
+    if isinstance(program, str):
+        return lambda w, x: jnp.sin(LAYERS[program](w, x))
+    if isinstance(program, list):
+        layers = [network(part, wrapped) for part in program]
+        return lambda w, x: functools.reduce(lambda x, layer: layer(w, x), layers, x)
+    name, inner = program
+    if wrapped:
+        return WRAPPERS[name](network(inner, wrapped))
+    return network([inner, inner] if name == "scan" else inner, wrapped)
+
+
+def check(program, discard, keep, poison, seed=0, fails=True):
     rng = np.random.default_rng(seed)
     w, x = rng.normal(size=(WIDTH, WIDTH)), rng.normal(size=(len(keep), WIDTH))
     x[~keep] = poison
-
-    def network(w, x):
-        for layer in layers:
-            x = jnp.sin(LAYERS[layer](w, x))
-        return x
-
     assert_repaired(
-        lambda args, mask: DISCARDS[discard](network(*args), mask) ** 2,
-        lambda args, _: network(args[0], args[1][keep]).sum() ** 2,
+        lambda args, mask: DISCARDS[discard](network(program, True)(*args), mask) ** 2,
+        lambda args, _: network(program, False)(args[0], args[1][keep]).sum() ** 2,
         (w, x),
         keep,
+        forward="custom_vjp" not in str(program),
         fails=fails,
+        # In a backward rule, a loop or a branch keeps the residuals of dead rows alive.
+        curved=not re.search("custom_vjp.*'(cond|scan|map)'", str(program)),
     )
 
 
@@ -47,17 +69,24 @@ def test_poisoned_rows_add_nothing(name):
     check([name], "where", keep, [[np.nan] * WIDTH, [np.inf, 0, -np.inf]])
 
 
-CHEAP = [*ENTRYWISE, *MOVEMENT, *REDUCTIONS, *list(PRODUCTS)[:3], *list(CONTROL)[:3], "map", "relu"]
+CHEAP = st.sampled_from([*ENTRYWISE, *MOVEMENT, *REDUCTIONS, *list(PRODUCTS)[:3], *list(RULES)[:4]])
+
+
+def wrapped(programs):
+    return st.tuples(st.sampled_from(list(WRAPPERS)), programs)
+
+
+PARTS = CHEAP | wrapped(CHEAP) | wrapped(wrapped(CHEAP))
 
 
 @pytest.mark.slow
-@settings(max_examples=6)
+@settings(max_examples=20)
 @given(
-    st.lists(st.sampled_from(CHEAP), min_size=2, max_size=3),
+    st.tuples(CHEAP, wrapped(st.lists(PARTS, min_size=1, max_size=2))).flatmap(st.permutations),
     st.sampled_from(list(DISCARDS)),
     st.permutations([True, True, True, False, False]).map(np.array),
     st.lists(st.sampled_from(POISONS), min_size=WIDTH, max_size=WIDTH),
     st.integers(0, 99),
 )
-def test_random_row_wise_programs(layers, discard, keep, poison, seed):
-    check(layers, discard, keep, poison, seed, fails=False)
+def test_random_row_wise_programs(program, discard, keep, poison, seed):
+    check(program, discard, keep, poison, seed, fails=False)

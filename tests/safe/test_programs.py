@@ -13,6 +13,7 @@ from jax.experimental.ode import odeint
 
 import jaxdiff as jd
 from tests.safe.derivatives import assert_repaired
+from tests.safe.layers import by_its_jvp, by_its_vjp, by_recomputing
 
 X = np.array([-1.0, 4.0])
 
@@ -23,24 +24,6 @@ def guarded(x):
 
 def by_hand(x):
     return jnp.where(x > 0, jnp.sqrt(jnp.where(x > 0, x, 1)), 0)
-
-
-def by_its_jvp(fun):
-    op = jax.custom_jvp(fun)
-    op.defjvp(lambda xs, ts: jax.jvp(fun, xs, ts))
-    return op
-
-
-def by_its_vjp(fun, make=jax.custom_vjp, **options):
-    op = make(fun)
-    op.defvjp(lambda *xs: jax.vjp(fun, *xs), lambda pullback, g: pullback(g), **options)
-    return op
-
-
-def by_recomputing(fun, make=jax.custom_vjp, **options):
-    op = make(fun)
-    op.defvjp(lambda *xs: (op(*xs), xs), lambda xs, g: jax.vjp(fun, *xs)[1](g), **options)
-    return op
 
 
 def written_jvp(fun):
@@ -296,6 +279,12 @@ def test_a_rule_may_close_over_what_the_function_computed(make, name):
     np.testing.assert_array_equal(found[0], [1, 2.5])
     np.testing.assert_array_equal(found[1], np.diag([0, -1 / 16]))
     np.testing.assert_array_equal(jax.grad(fun)(X), [1, 2.5])
+
+
+def test_a_rule_may_close_over_what_a_rule_around_it_computed():
+    op = by_its_jvp(lambda y: stretch_jvp(jnp.arange(2.0) + 1)(y))
+    fun = jd.safe(lambda x: op(guarded(x) + x).sum())
+    np.testing.assert_array_equal(jax.jit(jax.grad(fun))(X), [1, 2.5])
 
 
 def test_a_rule_may_close_over_an_argument_of_vmap():

@@ -34,6 +34,12 @@ def around_shard_map(mesh):
     return jd.safe(lambda w, x, keep: jnp.where(keep, local(w, x, keep), 0).sum())
 
 
+def across_shard_map(mesh):
+    """The guard is inside, and the operation that it guards comes before."""
+    local = per_shard(mesh, lambda w, y, keep: jnp.where(keep, y, 0), P("rows"))
+    return jd.safe(lambda w, x, keep: local(w, scores(w, x), keep).sum())
+
+
 @pytest.fixture(scope="module")
 def expected():
     w, x = jax.jit(jax.grad(lambda w, x: scores(w, x[KEEP]).sum(), (0, 1)))(W, ROWS)
@@ -50,8 +56,9 @@ def expected():
             lambda m: per_shard(m, lambda *a: lax.psum(jd.safe(loss)(*a), "rows"), P()),
         ),
         (AxisType.Explicit, around_shard_map),
+        (AxisType.Explicit, across_shard_map),
     ],
-    ids=["automatic", "explicit", "inside shard_map", "around shard_map"],
+    ids=["automatic", "explicit", "inside shard_map", "around shard_map", "across shard_map"],
 )
 def test_gradients_are_those_of_one_device_and_stay_split(axis_type, make, cpus, expected):
     mesh = jax.make_mesh((4,), ("rows",), (axis_type,), devices=cpus)
