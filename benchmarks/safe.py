@@ -1,13 +1,17 @@
-"""What `jd.safe` costs: at run time, to trace and compile, and on very long programs."""
+"""What `jd.safe` costs: at run time, to trace and compile, eagerly, and on very long programs."""
 
 import functools
+import gc
 import itertools
+import mmap
 import time
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from flax import nnx
 from timing import interleaved, machine, print_header, print_row, ratio
 
 import jaxdiff as jd
@@ -76,6 +80,28 @@ def transformer_arguments(batch=8, length=128, width=256):
     return p, normal(batch, length, width), mask
 
 
+class Block(nnx.Module):
+    def __init__(self, width, rngs):
+        self.norms = nnx.List(nnx.LayerNorm(width, rngs=rngs) for _ in range(2))
+        self.attention = nnx.MultiHeadAttention(4, width, decode=False, rngs=rngs)
+        self.up = nnx.Linear(width, 4 * width, rngs=rngs)
+        self.down = nnx.Linear(4 * width, width, rngs=rngs)
+
+    def __call__(self, x, mask):
+        x = x + self.attention(self.norms[0](x), mask=mask[:, None, None])
+        return x + self.down(nnx.gelu(self.up(self.norms[1](x))))
+
+
+def flax_transformer(blocks, x, mask):
+    for layer in blocks:
+        x = layer(x, mask)
+    return jnp.where(mask, jnp.mean(x * x, -1), 0).sum() / mask.sum()
+
+
+def flax_arguments():
+    return [Block(32, nnx.Rngs(i)) for i in range(2)], *transformer_arguments(8, 64, 32)[1:]
+
+
 CASES = {
     "Lennard-Jones from r², 700 particles": (
         lennard_jones(False, False),
@@ -92,6 +118,12 @@ CASES = {
     "MLP, gelu, cross-entropy": (mlp(jax.nn.gelu, True), None, mlp_arguments),
     "MLP, relu, cross-entropy": (mlp(jax.nn.relu, True), None, mlp_arguments),
     "Masked transformer block": (transformer, None, transformer_arguments),
+    "Two blocks of width 32": (
+        functools.partial(transformer, depth=2),
+        None,
+        functools.partial(transformer_arguments, 8, 64, 32),
+    ),
+    "The same in Flax NNX": (flax_transformer, None, flax_arguments),
     "Twelve small blocks, unrolled": (
         functools.partial(transformer, depth=12),
         None,
@@ -141,22 +173,61 @@ def chain(links):
     return loss
 
 
+def tracing(fun, *args):
+    start = time.process_time()
+    jax.jit(jax.value_and_grad(fun)).trace(*args)
+    return time.process_time() - start
+
+
 def growth():
     print_header("Equations", "Plain trace (CPU s)", "With `safe`", "µs per equation")
     x = normal(8)
     for links in (100, 1_000, 10_000):
-        seconds = []
-        for fun in (chain(links), jd.safe(chain(links))):
-            start = time.process_time()
-            jax.jit(jax.value_and_grad(fun)).trace(x)
-            seconds.append(time.process_time() - start)
-        plain, safe = seconds
+        plain, safe = (tracing(fun, x) for fun in (chain(links), jd.safe(chain(links))))
         print_row(
             [f"{10 * links:,}", f"{plain:.2f}", f"{safe / plain:.2f}×", f"{1e5 * safe / links:.0f}"]
         )
 
 
+def deep():
+    print_header("Layers", "Plain trace (CPU s)", "With `safe`")
+    args, rounds = transformer_arguments(2, 48, 16), []
+    for _ in range(5):
+        fun = functools.partial(transformer, depth=48)
+        rounds.append([tracing(f, *args) for f in (fun, jd.safe(fun))])
+    plain, safe = np.transpose(rounds)
+    print_row([48, f"{np.median(plain):.2f}", f"{ratio(safe, plain):.2f}×"])
+
+
+def recurrent(w, xs, mask):
+    def step(h, x):
+        h = jnp.tanh(h @ w + x)
+        return h, h.sum()
+
+    return jnp.where(mask, jax.lax.scan(step, jnp.zeros(len(w)), xs)[1], 0).sum()
+
+
+def eager():
+    print_header("Eager `jax.grad`", "Plain (ms)", "With `safe`", "Growth (kB a call)")
+    args = normal(16, 16, scale=0.2), normal(32, 16), jnp.arange(32) < 20
+    slopes = {"plain": jax.grad(recurrent), "safe": jax.grad(jd.safe(recurrent))}
+    calls = {k: lambda f=f: f(*args).block_until_ready() for k, f in slopes.items()}
+    times = interleaved(calls, seconds=4)
+    before = resident_bytes()
+    for _ in range(500):
+        calls["safe"]()
+    cells = f"{1e3 * np.median(times['plain']):.2f}", f"{ratio(times['safe'], times['plain']):.2f}×"
+    print_row(["A loss with a `scan`", *cells, f"{(resident_bytes() - before) / 500e3:.1f}"])
+
+
+def resident_bytes():
+    gc.collect()
+    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+
 if __name__ == "__main__":
     print(machine())
     costs()
+    deep()
+    eager()
     growth()

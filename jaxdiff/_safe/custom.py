@@ -12,7 +12,7 @@ from typing import Any
 
 from jax.interpreters import ad
 
-from jaxdiff._core import compat, control
+from jaxdiff._core import compat
 from jaxdiff._core.compat import P
 from jaxdiff._core.custom import Custom, Derivative, Flags, derivative, perturbable, runs_users_code
 from jaxdiff._core.flat import Builder, captured_by
@@ -83,13 +83,11 @@ class _Passes:
         )
 
     def backward_of(self, forward: Frame, cotangents: Sequence[Mask]) -> Frame:
-        """The same, for its masks alone. A loop is not run again for those."""
+        """The same, for its masks alone. A `while_loop` is not run again for those."""
         found, inputs, n = self._found, None, len(self._step.results)
         assert found.backward is not None
         steps = list(all_steps(found.backward))
-        if forward.has_values and not any(
-            isinstance(s.control, control.Loop) or runs_once(s) for s in steps
-        ):
+        if forward.has_values and not any(s.primitive is P.while_ or runs_once(s) for s in steps):
             captured = forward.program.inputs[len(self._own) :]
             residuals = list(map(forward.values.later, forward.program.outputs[n:]))
             zeros = _zeros(found.backward.inputs[len(residuals) :])

@@ -38,6 +38,17 @@ def _entering(frame: Frame, step: Step) -> list[Mask]:
     return list(map(frame.active, step.operands, frame.seen(step)))
 
 
+def _tangents(frame: Frame, step: Step) -> list[Mask]:
+    """The same for the tangents alone, which discard what they multiply where they are zero."""
+    pairs = zip(step.operands, frame.seen(step), strict=True)
+    return [frame.active(x, f) if f.is_tangent else ALL if f.varies else NONE for x, f in pairs]
+
+
+def _tangent_spans(nodes: Sequence[Node], facts: Sequence[Fact]) -> list[Span]:
+    pairs = zip(nodes, facts, strict=True)
+    return [_whole_span(x, fact) if fact.is_tangent else fact.varies for x, fact in pairs]
+
+
 def _leaving(inner: Frame, facts: Sequence[Fact]) -> list[Mask]:
     """The active entries of a program's outputs, as parts of values with these facts."""
     pairs = zip(inner.program.outputs, facts, strict=False)
@@ -59,7 +70,9 @@ def _live_spans(frame: Frame, step: Step, body: Body, outputs: Sequence[Span]) -
     key = "spans", frame.settings, tuple(frame.seen(step)), tuple(outputs)
     if key not in body.program.memo:
         masks = unpack_later(list, outputs, body.program.outputs)
-        live = frame.enter(step, body, [None] * len(body.positions)).live_inputs(masks)
+        nodes, facts = body.program.inputs, body.select(frame.seen(step))
+        active = unpack_later(list, _tangent_spans(nodes, facts), nodes)
+        live = frame.enter(step, body, [None] * len(nodes), active).live_inputs(masks)
         body.program.memo[key] = _by_operand(step, body, list(map(crossing.span_of, live)), False)
     return body.program.memo[key]
 
@@ -93,7 +106,8 @@ class CallRule(Rule):
 
     def live(self, frame: Frame, step: Step, results: Sequence[Mask]) -> list[Mask]:
         (body,) = step.layout.bodies
-        inner = frame.enter(step, body, frame.later(step, body))
+        active = body.select(_tangents(frame, step))
+        inner = frame.enter(step, body, frame.later(step, body), active)
         return _by_operand(step, body, inner.live_inputs(results), NONE)
 
     def forward(self, frame: Frame, step: Step, operands: Sequence[Mask]) -> Sequence[Mask]:
@@ -107,10 +121,12 @@ class CallRule(Rule):
 class CondRule(CallRule):
     def live(self, frame: Frame, step: Step, results: Sequence[Mask]) -> list[Mask]:
         def live(body: Body, inputs: Any, masks: Sequence[Mask]) -> list[Mask]:
-            return _by_operand(step, body, frame.enter(step, body, inputs).live_inputs(masks), NONE)
+            inner = frame.enter(step, body, inputs, body.select(masks[len(results) :]))
+            return _by_operand(step, body, inner.live_inputs(masks[: len(results)]), NONE)
 
+        given, nodes = [*results, *_tangents(frame, step)], [*step.results, *step.operands]
         if not _has_values(frame, step):
-            each = (live(body, None, results) for body in step.layout.bodies)
+            each = (live(body, None, given) for body in step.layout.bodies)
             return list(map(union, zip(*each, strict=True)))
         outputs = list(map(crossing.span_of, results))
         local = (_live_spans(frame, step, body, outputs) for body in step.layout.bodies)
@@ -120,7 +136,7 @@ class CondRule(CallRule):
             else any(s is not False for s in own)
             for x, *own in zip(step.operands, *local, strict=True)
         ]
-        found = self._by_branch(frame, step, live, results, step.results, spans, step.operands)
+        found = self._by_branch(frame, step, live, given, nodes, spans, step.operands)
         return list(map(on_every_device, found, step.operands))
 
     def forward(self, frame: Frame, step: Step, operands: Sequence[Mask]) -> Sequence[Mask]:
@@ -380,17 +396,17 @@ class BackwardLoop:
         values, n = [frame.values[x] for x in step.operands], len(layout.carry)
         nodes = _by_operand(step, body, body.program.inputs, None)
 
-        def forward(inputs: list[Any], state: None, row: None) -> Any:
-            return (
-                frame.enter(step, body, inputs).values.outputs(),
-                None,
-                inputs[layout.carry.start :][:n],
-            )
+        own = _tangent_spans(body.program.inputs, body.select(frame.seen(step)))
+
+        def entering(inner: Frame) -> Any:
+            inputs = inner.program.inputs
+            carry = [inner.values.given[nodes[i]] for i in layout.carry]
+            return carry, pack(map(inner.active, inputs), own, inputs)
 
         def backward(state: list[Any], row: Any) -> tuple[Any, Any]:
-            inputs = body.select(control.turn(step, values, row[0], row[1]))
+            inputs = body.select(control.turn(step, values, row[0][0], row[1]))
             earlier = unpack(state, [False if i in layout.rows else s for i, s in enumerate(spans)])
-            live = frame.enter(step, body, inputs).live_inputs(
+            live = frame.enter(step, body, inputs, unpack(row[0][1], own)).live_inputs(
                 [*(earlier[i] for i in layout.carry), *ys.open(row[2])]
             )
             live = _by_operand(step, body, live, NONE)
@@ -402,7 +418,7 @@ class BackwardLoop:
             ), stacked
 
         # If no mask depends on the carry, nothing uses this history and it is not compiled.
-        history = adapter.repeat(step, values, forward)[2]
+        history = LoopRule().repeat(frame, step, values, _silently, stack=entering)[2]
         last = control.turn(step, [NONE] * len(spans), self._results[:n], [NONE] * len(layout.rows))
         start = pack(last, [False if i in layout.rows else s for i, s in enumerate(spans)], nodes)
         rows = history, [values[i] for i in layout.rows], ys.rows

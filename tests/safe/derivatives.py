@@ -26,11 +26,8 @@ def derivatives(fun, x, v, forward=True):
     return found
 
 
-def assert_repaired(fun, reference, x, *data, forward=True, fails=True, curved=True, **options):
-    """`safe(fun)` has the derivatives that plain JAX gives `reference`, and `fun` alone has not.
-
-    Unless `curved`, second derivatives may also be NaN.
-    """
+def assert_repaired(fun, reference, x, *data, forward=True, fails=True, **options):
+    """`safe(fun)` has the derivatives that plain JAX gives `reference`, and `fun` alone has not."""
     v = direction(x)
 
     @jax.jit
@@ -45,7 +42,5 @@ def assert_repaired(fun, reference, x, *data, forward=True, fails=True, curved=T
     for mode in expected:
         for a, b in zip(*(jax.tree.leaves(d[mode]) for d in (found, expected)), strict=True):
             assert np.isfinite(b).all(), f"the reference is not finite in {mode}"
-            if not curved and mode == "reverse²":
-                a = np.where(np.isnan(a), b, a)
             np.testing.assert_allclose(a, b, rtol=1e-9, atol=1e-11, err_msg=mode)
     assert not fails or not all(np.isfinite(g).all() for g in jax.tree.leaves(plain))

@@ -6,7 +6,7 @@ import re
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, assume, given, settings
 from hypothesis import strategies as st
 
 from tests.safe.derivatives import assert_repaired
@@ -56,8 +56,6 @@ def check(program, discard, keep, poison, seed=0, fails=True):
         keep,
         forward="custom_vjp" not in str(program),
         fails=fails,
-        # In a backward rule, a loop or a branch keeps the residuals of dead rows alive.
-        curved=not re.search("custom_vjp.*'(cond|scan|map)'", str(program)),
     )
 
 
@@ -80,7 +78,7 @@ PARTS = CHEAP | wrapped(CHEAP) | wrapped(wrapped(CHEAP))
 
 
 @pytest.mark.slow
-@settings(max_examples=20)
+@settings(max_examples=20, phases=[Phase.generate])
 @given(
     st.tuples(CHEAP, wrapped(st.lists(PARTS, min_size=1, max_size=2))).flatmap(st.permutations),
     st.sampled_from(list(DISCARDS)),
@@ -89,4 +87,12 @@ PARTS = CHEAP | wrapped(CHEAP) | wrapped(wrapped(CHEAP))
     st.integers(0, 99),
 )
 def test_random_row_wise_programs(program, discard, keep, poison, seed):
+    assume(not re.search("custom_.*'ref'", str(program)))  # JAX has no second derivative of that.
     check(program, discard, keep, poison, seed, fails=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("wrapper", ["checkpoint", "cond", "scan", "map"])
+def test_poisoned_rows_pass_through_control_flow_in_a_backward_rule(wrapper):
+    keep = np.array([True, False, True, True, False])
+    check(["product", ("custom_vjp", (wrapper, "product"))], "where", keep, np.nan)
