@@ -199,12 +199,15 @@ def deep():
     print_row([48, f"{np.median(plain):.2f}", f"{ratio(safe, plain):.2f}×"])
 
 
-def recurrent(w, xs, mask):
-    def step(h, x):
-        h = jnp.tanh(h @ w + x)
-        return h, h.sum()
+def advance(state, x):
+    w, h = state
+    h = jnp.tanh(h @ w + x)
+    return (w, h), h.sum()
 
-    return jnp.where(mask, jax.lax.scan(step, jnp.zeros(len(w)), xs)[1], 0).sum()
+
+def recurrent(w, xs, mask):
+    """Plain JAX compiles this loop only once, because its body is always the same function."""
+    return jnp.where(mask, jax.lax.scan(advance, (w, jnp.zeros(len(w))), xs)[1], 0).sum()
 
 
 def eager():

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from jaxdiff._core.compat import P
@@ -15,6 +16,7 @@ from jaxdiff._safe.cuts import reroute_p
 from jaxdiff._safe.frame import RULES, Flow, Frame, Rule
 from jaxdiff._safe.kinks import flat_at_kinks
 from jaxdiff._safe.masks import ALL, NONE, Mask, union
+from jaxdiff._safe.squares import is_variance, unmoved
 from jaxdiff._safe.values import apply
 from jaxdiff._sharding import broadcast_like, varying_axes
 
@@ -27,7 +29,10 @@ class Entrywise(Rule):
         return [ALL] * len(step.operands)
 
     def backward(self, frame: Frame, step: Step, results: Sequence[Mask]) -> Flow:
-        is_linear, live, cuts, confines = self.is_linear(step), [], {}, True
+        is_linear, live, cuts = self.is_linear(step), [], {}
+        # A product needs a cut cotangent. Were that cut to come before a residual sum, XLA would
+        # keep only the cut one, and add up the chain of sums anew for every layer.
+        confines = not (step.primitive is P.add and _adds_product(step, 1))
         for i, (node, used) in enumerate(zip(step.operands, self.used(frame, step), strict=True)):
             mask = results[0] & used if frame.facts[node].flows else NONE
             shared = [d for d in mask.dims if not node.shape or node.shape[d] == 1]
@@ -52,6 +57,8 @@ class Entrywise(Rule):
         return step.record.linear is Linear.ALL
 
     def is_steep(self, step: Step) -> bool:
+        if step.primitive in (P.sqrt, P.rsqrt) and _has_floor(step.operands[0]):
+            return False
         return not self.is_linear(step) and not step.record.gentle
 
 
@@ -102,6 +109,14 @@ class Extremum(Entrywise):
         x, y = step.operands
         return [~below(x, y), ~below(y, x)][:: 1 if step.primitive is P.max else -1]
 
+    def backward(self, frame: Frame, step: Step, results: Sequence[Mask]) -> Flow:
+        flow = super().backward(frame, step, results)
+        floored = _floored(step)
+        if floored is None or not is_variance(floored):
+            return flow
+        # A variance is below zero only by rounding, so its terms are finite and may stay live.
+        return flow._replace(live=[results[0] if x is floored else NONE for x in step.operands])
+
     def forward(self, frame: Frame, step: Step, operands: Sequence[Mask]) -> Sequence[Mask]:
         if not frame.facts[step.results[0]].is_tangent or step.results[0].aval.dtype.kind == "c":
             return super().forward(frame, step, operands)
@@ -149,6 +164,33 @@ def on_every_device(mask: Mask, node: Node) -> Mask:
         return lax.psum(array.astype("int32"), differs) > 0 if differs else array
 
     return mask.then([node.shape[d] for d in mask.dims], anywhere, mask.dims)
+
+
+def _adds_product(step: Step, depth: int) -> bool:
+    sources = (unmoved(x).step for x in step.operands)
+    return any(
+        s.record.kind is Kind.PRODUCT
+        or (depth and s.primitive is P.add and _adds_product(s, depth - 1))
+        for s in sources
+        if s is not None
+    )
+
+
+def _floored(step: Step | None) -> Node | None:
+    """The x of `max(x, 0)`."""
+    if step is None or step.primitive is not P.max:
+        return None
+    x, y = step.operands
+    return x if y.scalar == 0 else y if x.scalar == 0 else None
+
+
+def _has_floor(node: Node) -> bool:
+    """Whether it is `max(x, 0) + ε`, with ε so large that the slopes of its roots are finite."""
+    total, least = made_by(node, P.add), float(jnp.finfo(node.aval.dtype).tiny) ** 0.25
+    if total is None or node.aval.dtype.kind == "c":
+        return False
+    x, epsilon = sorted(total.operands, key=lambda x: x.scalar is not None)
+    return (epsilon.scalar or 0) > least and _floored(unmoved(x).step) is not None
 
 
 def _is_case(i: int, which: Any) -> Any:

@@ -192,7 +192,9 @@ class Mask:
         if not self.factors:
             return np.full((1,) * len(dims), self.factors is not None)
         conjoin = functools.partial(_combine, np.logical_and, lax.bitwise_and)
-        arrays = (_laid_out(f, dims) for f in self.factors)
+        if len(self.factors) == 1:
+            return self.memo(dims, functools.partial(_laid_out, self.factors[0], dims))
+        arrays = (Mask((factor,)).along(dims) for factor in self.factors)
         return self.memo(dims, lambda: functools.reduce(conjoin, arrays))
 
     def memo(self, key: Any, compute: Callable[[], Any]) -> Any:

@@ -1,6 +1,7 @@
 """Recognises sums of squares, and where every term of one is zero."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -95,6 +96,36 @@ def base_of(step: Step) -> Node | None:
         return step.squared
     x, y = (x.step.operands[0] if x.step and made_by(x, P.conj) else x for x in step.operands)
     return y if _weight(x, y) is not None else x if _weight(y, x) is not None else None
+
+
+def is_variance(node: Node) -> bool:
+    """Whether it is a mean of squares less the square of the mean, which rounding may sink."""
+    difference = made_by(node, P.sub)
+    square = difference and difference.operands[1].step
+    if not difference or not square or not square.squared:
+        return False
+    first, second = _mean(square.squared), _mean(difference.operands[0])
+    if not first or not second or first[1:] != second[1:]:
+        return False
+    return second[0].step is not None and second[0].step.squared is first[0]
+
+
+def _mean(node: Node) -> tuple[Node, Any, Any] | None:
+    """The array of which a node is the mean, the axes, and the shape of the result."""
+    quotient = made_by(node, P.div)
+    total = quotient and made_by(unmoved(quotient.operands[0]), P.reduce_sum)
+    if not quotient or not total:
+        return None
+    x, axes = total.operands[0], total.params["axes"]
+    is_mean = quotient.operands[1].scalar == math.prod(x.shape[d] for d in axes)
+    return (x, axes, node.shape) if is_mean else None
+
+
+def unmoved(node: Node) -> Node:
+    """The array that a node repeats, or holds in another shape."""
+    while step := made_by(node, P.broadcast_in_dim, P.reshape, P.squeeze):
+        node = step.operands[0]
+    return node
 
 
 def _weight(node: Node, x: Node) -> Node | None:
