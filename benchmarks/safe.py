@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from flax import nnx
 from timing import interleaved, machine, print_header, print_row, ratio
 
 import jaxdiff as jd
@@ -80,28 +79,6 @@ def transformer_arguments(batch=8, length=128, width=256):
     return p, normal(batch, length, width), mask
 
 
-class Block(nnx.Module):
-    def __init__(self, width, rngs):
-        self.norms = nnx.List(nnx.LayerNorm(width, rngs=rngs) for _ in range(2))
-        self.attention = nnx.MultiHeadAttention(4, width, decode=False, rngs=rngs)
-        self.up = nnx.Linear(width, 4 * width, rngs=rngs)
-        self.down = nnx.Linear(4 * width, width, rngs=rngs)
-
-    def __call__(self, x, mask):
-        x = x + self.attention(self.norms[0](x), mask=mask[:, None, None])
-        return x + self.down(nnx.gelu(self.up(self.norms[1](x))))
-
-
-def flax_transformer(blocks, x, mask):
-    for layer in blocks:
-        x = layer(x, mask)
-    return jnp.where(mask, jnp.mean(x * x, -1), 0).sum() / mask.sum()
-
-
-def flax_arguments():
-    return [Block(32, nnx.Rngs(i)) for i in range(2)], *transformer_arguments(8, 64, 32)[1:]
-
-
 CASES = {
     "Lennard-Jones from r², 700 particles": (
         lennard_jones(False, False),
@@ -123,7 +100,6 @@ CASES = {
         None,
         functools.partial(transformer_arguments, 8, 64, 32),
     ),
-    "The same in Flax NNX": (flax_transformer, None, flax_arguments),
     "Twelve small blocks, unrolled": (
         functools.partial(transformer, depth=12),
         None,
@@ -140,9 +116,9 @@ def compiled(fun, args):
     return executable, time.perf_counter() - start
 
 
-def costs():
+def costs(cases):
     print_header("Program", "Baseline (ms)", "Run time", "Trace and compile")
-    for name, (fun, by_hand, arguments) in CASES.items():
+    for name, (fun, by_hand, arguments) in cases.items():
         args = arguments()
         contenders = {"safe": jd.safe(fun), "baseline": by_hand or fun}
         builds = [{k: compiled(f, args) for k, f in contenders.items()} for _ in range(3)]
@@ -230,7 +206,7 @@ def resident_bytes():
 
 if __name__ == "__main__":
     print(machine())
-    costs()
+    costs(CASES)
     deep()
     eager()
     growth()

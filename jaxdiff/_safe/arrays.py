@@ -18,7 +18,7 @@ from jax import lax
 from jaxdiff._core.compat import P
 from jaxdiff._core.ir import Node, Step, bind, replaced
 from jaxdiff._core.primitives import Kind, Labels, Linear, reshaped_runs
-from jaxdiff._safe.cuts import filled, nonzero, weights
+from jaxdiff._safe.cuts import filled, nonzero, weights, with_stand_ins
 from jaxdiff._safe.frame import RULES, Flow, Frame, Rule
 from jaxdiff._safe.masks import ALL, NONE, Mask, stretched, union
 from jaxdiff._safe.values import apply
@@ -272,7 +272,7 @@ class Cumulative(Sparse):
         if step.params["axis"] not in live.dims:
             return Flow([live])
         return Flow(
-            [live], False, lambda xs: frame.with_stand_ins(step, xs, [filled(xs[0], live, 1)]), [0]
+            [live], False, lambda xs: with_stand_ins(step, xs, [live], 1, frame.must_run(step)), [0]
         )
 
     def is_steep(self, step: Step) -> bool:
@@ -366,8 +366,7 @@ class Contraction(Rule):
 
         def run(operands: Sequence[Any]) -> list[Any]:
             if any(zeroed[i] != ALL and varies[1 - i] for i in (0, 1)):
-                stand_ins = [*map(filled, operands[:2], zeroed, (0, 0)), *operands[2:]]
-                return frame.with_stand_ins(step, operands, stand_ins)
+                return with_stand_ins(step, operands, zeroed, 0, frame.must_run(step))
             return apply(
                 step, [*map(frame.cut, step.operands, operands[:2], zeroed), *operands[2:]]
             )

@@ -13,6 +13,7 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from jaxdiff._core.ir import Step, context_of
 from jaxdiff._core.primitives import OPAQUE, RECORDS, Kind, Linear, Record, entrywise
 from jaxdiff._safe.masks import ALL, Dims, Mask
 from jaxdiff._sharding import broadcast_like
@@ -51,6 +52,38 @@ def filled(x: Any, mask: Mask, fill: float) -> Any:
     if mask.is_constant:
         return x if mask == ALL else lax.full_like(x, fill)
     return _filled(x, mask.along(mask.dims), mask.dims, fill)
+
+
+def with_stand_ins(
+    step: Step, operands: Sequence[Any], masks: Sequence[Mask], fill: float, is_tangent: bool
+) -> list[Any]:
+    """Evaluates a step, but differentiates it with `fill` outside its leading operands' masks.
+
+    The derivative in one operand multiplies by the others, and a zero cotangent would not cancel a
+    NaN there.
+    """
+    arrays = [None if mask == ALL else mask.along(mask.dims) for mask in masks]
+    how = step.primitive, tuple(step.params.items()), tuple(m.dims for m in masks), fill, is_tangent
+    with context_of(step):
+        return [_with_stand_ins(list(operands), arrays, *how)]
+
+
+@functools.partial(jax.jit, static_argnums=range(2, 7))
+def _with_stand_ins(
+    operands: list[Any],
+    masks: list[Any],
+    primitive: Primitive,
+    params: Any,
+    dims: Sequence[Dims],
+    fill: float,
+    is_tangent: bool,
+) -> Any:
+    triples = zip(operands, masks, dims, strict=False)
+    stand_ins = [x if mask is None else _filled(x, mask, d, fill) for x, mask, d in triples]
+    value = primitive.bind(
+        *(operands if is_tangent else lax.stop_gradient(operands)), **dict(params)
+    )
+    return reroute(value, primitive.bind(*stand_ins, *operands[len(masks) :], **dict(params)))
 
 
 def weights(mask: Mask, aval: Any) -> Any:

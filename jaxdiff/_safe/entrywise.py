@@ -110,12 +110,10 @@ class Extremum(Entrywise):
         return [~below(x, y), ~below(y, x)][:: 1 if step.primitive is P.max else -1]
 
     def backward(self, frame: Frame, step: Step, results: Sequence[Mask]) -> Flow:
-        flow = super().backward(frame, step, results)
         floored = _floored(step)
-        if floored is None or not is_variance(floored):
-            return flow
         # A variance is below zero only by rounding, so its terms are finite and may stay live.
-        return flow._replace(live=[results[0] if x is floored else NONE for x in step.operands])
+        is_harmless = floored is not None and is_variance(floored)
+        return (_ENTRYWISE if is_harmless else super()).backward(frame, step, results)
 
     def forward(self, frame: Frame, step: Step, operands: Sequence[Mask]) -> Sequence[Mask]:
         if not frame.facts[step.results[0]].is_tangent or step.results[0].aval.dtype.kind == "c":
@@ -206,6 +204,7 @@ def _expanded(x: Any, step: Step) -> Any:
     return x if shape == aval.shape else broadcast_like(x, aval, range(len(shape)))
 
 
-RULES.update({Kind.ENTRYWISE: Entrywise(), Kind.IDENTITY: Identity(), reroute_p: Reroute()})
+_ENTRYWISE = Entrywise()
+RULES.update({Kind.ENTRYWISE: _ENTRYWISE, Kind.IDENTITY: Identity(), reroute_p: Reroute()})
 RULES.update({P.mul: Product(), P.div: Product(), P.select_n: Select()})
 RULES.update(dict.fromkeys((P.max, P.min, P.clamp), Extremum()))

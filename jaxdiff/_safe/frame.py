@@ -24,7 +24,7 @@ from jaxdiff._core.compat import P
 from jaxdiff._core.flat import Builder
 from jaxdiff._core.ir import Body, Node, Program, Step, on_demand
 from jaxdiff._core.primitives import Kind, Linear
-from jaxdiff._safe.cuts import cut, filled, nonzero, reroute
+from jaxdiff._safe.cuts import cut, filled, nonzero
 from jaxdiff._safe.facts import Extent, Fact, Facts, runs_once
 from jaxdiff._safe.masks import ALL, NONE, Mask, union
 from jaxdiff._safe.values import Later, Values, apply
@@ -249,17 +249,6 @@ class Frame:
             return value
         is_stopped = mask == NONE and self._stops is not None and self._stops(node)
         return lax.stop_gradient(value) if is_stopped else cut(value, mask)
-
-    def with_stand_ins(self, step: Step, operands: Sequence[Any], stand_ins: Any) -> list[Any]:
-        """Evaluates a step, but differentiates it at `stand_ins`, whose dead entries are harmless.
-
-        The derivative in one operand multiplies by the others, and a zero cotangent would not
-        cancel a NaN there.
-        """
-        if not self.must_run(step):
-            pairs = zip(step.operands, operands, strict=True)
-            operands = [lax.stop_gradient(x) if self.facts[n].varies else x for n, x in pairs]
-        return list(map(reroute, apply(step, operands), apply(step, stand_ins)))
 
     def run(self, outputs: Sequence[Mask]) -> list[Any]:
         """Evaluates the program so that only the entries that reach `outputs` have derivatives."""

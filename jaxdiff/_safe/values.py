@@ -4,6 +4,7 @@ A mask often depends on values that come later than the cut which it steers. Tho
 ahead, from the latest values that the real evaluation has reached. XLA merges the two.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -16,7 +17,8 @@ from jaxdiff._core.compat import P
 from jaxdiff._core.control import Checkpoint
 from jaxdiff._core.custom import Custom, Derivative
 from jaxdiff._core.flat import Builder, captured_by
-from jaxdiff._core.ir import Control, Node, Program, Step, bind, made_by, on_demand
+from jaxdiff._core.ir import Control, Node, Program, Step, bind, context_of, made_by, on_demand
+from jaxdiff._core.primitives import Kind
 from jaxdiff._safe import rewrap
 from jaxdiff._safe.cuts import nonzero, perturbed_p
 
@@ -118,7 +120,17 @@ def apply(step: Step, operands: Sequence[Any]) -> list[Any]:
             source = made_by(node, P.convert_element_type)
             if source is not None and source.operands[0].aval.dtype == bool:
                 return [_masked_product(nonzero(operands[i]), operands[1 - i])]
+    is_plain = not step.control and step.record.kind not in (Kind.OPAQUE, Kind.IDENTITY)
+    if is_plain and any(map(compat.is_differentiated, operands)):
+        with context_of(step):
+            return _bound(step.primitive, tuple(step.params.items()), *operands)
     return bind(step, operands)
+
+
+# JAX differentiates this once for each signature, as it does the functions of `jax.numpy`.
+@functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
+def _bound(primitive: Any, params: Any, *operands: Any) -> list[Any]:
+    return jax.tree.leaves(primitive.bind(*operands, **dict(params)))
 
 
 @jax.jit
