@@ -92,5 +92,24 @@ def main() -> None:
         print_row([case, f"{gradient[0]:.2f}", wall, cpu, f"{gradient[3]:.0f}", added, whole])
 
 
+def nested(depth: int):
+    if not depth:
+        return lambda x: jnp.where(x > 0, jnp.sqrt(x), 0).sum()
+    return lambda x: jax.lax.cond(x[1] > 0, nested(depth - 1), jnp.sum, x * 1.1)
+
+
+def branches() -> None:
+    print_header("Nested `cond`s", "explain, CPU s")
+    for depth in (4, 10, 20, 40):
+        jax.clear_caches()
+        start = time.process_time()
+        assert jd.explain(nested(depth))(jnp.array([-1.0, 4])).findings[0].operation == "sqrt"
+        print_row([depth, f"{time.process_time() - start:.2f}"])
+
+
 if __name__ == "__main__":
-    measure(*sys.argv[1:]) if sys.argv[1:] else main()
+    if sys.argv[1:]:
+        measure(*sys.argv[1:])
+    else:
+        main()
+        branches()

@@ -31,6 +31,8 @@ from jax.extend import core, linear_util
 
 T = TypeVar("T")
 ClosedOverError = _ad.CustomVJPException
+# At second order, a `scan` then differentiates the code of a `custom_jvp` function.
+SCAN_DROPS_JVP_RULES = jax.__version_info__ < (0, 12)
 
 
 class _Primitives:

@@ -17,7 +17,6 @@ from jaxdiff._core.compat import P
 from jaxdiff._core.custom import Custom, Derivative, Flags, derivative, perturbable, runs_users_code
 from jaxdiff._core.flat import Builder, captured_by
 from jaxdiff._core.ir import Body, Program, Step, all_steps, replaced
-from jaxdiff._core.primitives import Kind
 from jaxdiff._safe import rewrap
 from jaxdiff._safe.crossing import Packed, unpack
 from jaxdiff._safe.facts import VARYING, Extent, Fact, Facts, runs_once
@@ -142,9 +141,9 @@ class _Repair:
 
     def value(self, operands: Sequence[Any], extra: Any) -> list[Any]:
         step, live = self._step, unpack(extra, self._spans)
-        if not step.adapter(Custom).forward or all(mask.is_constant for mask in live):
+        is_dropped = compat.SCAN_DROPS_JVP_RULES and step.adapter(Custom).forward
+        if not is_dropped or all(mask.is_constant for mask in live):
             return rewrap.apply(step, operands)
-        # Before JAX 0.12, a `scan` drops a forward rule at second order and differentiates this.
         return _frame(step, step.body, self._facts, operands, self._settings).run(live)
 
     def forward(self, found: Derivative, inputs: list[Any], extra: Any, absent: Flags) -> Any:
@@ -182,8 +181,14 @@ class CustomRule(Rule):
 
         def run(operands: Sequence[Any]) -> list[Any]:
             operands = list(map(frame.cut, step.operands, operands, live))
-            # Around a library's rule that keeps each entry to itself, those cuts are enough.
-            is_mixing = not all(mask.is_constant for mask in results) and not _is_entrywise(step)
+            # Around a library's rule that shares nothing with dead entries, those cuts are enough.
+            pairs = zip(step.operands, live, strict=True)
+            is_mixing = not all(
+                mask.is_constant or (x.shape == y.shape and own <= mask)
+                for x, own in pairs
+                if frame.facts[x].varies
+                for y, mask in zip(step.results, results, strict=True)
+            )
             if not step.adapter(Custom).can_replace(step) or not (
                 is_mixing or runs_users_code(step)
             ):
@@ -224,8 +229,6 @@ class CustomRule(Rule):
 
     def _live(self, frame: Frame, step: Step, results: Sequence[Mask]) -> list[Mask]:
         flags, everything = perturbable(step), [ALL] * len(step.operands)
-        if not any(frame.facts[x].is_nonlinear for x in compress(step.operands, flags)):
-            return everything
         code = self._code(frame, step).live_inputs(results)
         if step.adapter(Custom).function(step) in frame.settings.within:
             return [
@@ -274,17 +277,6 @@ class CustomRule(Rule):
             return None
         values, n = list(map(frame.values.later, step.operands)), len(step.eqn.invars)
         return [*values[:n], *_zeros(found.forward.inputs[n:]), *values[n:]]
-
-
-def _is_entrywise(step: Step) -> bool:
-    shape = step.results[0].shape
-    arrays = (x for x in (*step.operands, *step.results) if x.is_inexact and x.scalar is None)
-    return all(x.shape == shape for x in arrays) and all(
-        inner.record.kind in (Kind.ENTRYWISE, Kind.IDENTITY)
-        or inner.layout.bodies
-        or not any(x.shape for x in inner.operands)
-        for inner in all_steps(step.body)
-    )
 
 
 RULES[Custom] = CustomRule()

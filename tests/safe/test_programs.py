@@ -193,6 +193,14 @@ def test_a_guard_after_it_reaches_what_came_before(name):
     assert reference[1] != 0
 
 
+@pytest.mark.parametrize("op", [jax.nn.softplus, by_its_vjp(jnp.sin), jax.nn.log_softmax])
+def test_a_guard_after_a_rule_that_is_applied_to_the_input_itself(op):
+    x, keep = np.array([[np.nan, 0], [1, 2]]), np.array([[False], [True]])
+    assert_repaired(
+        lambda x: jnp.where(keep, op(x), 0).sum(), lambda x: op(x[1]).sum(), x, forward=False
+    )
+
+
 def test_a_clip_before_a_while_loop_and_a_root_inside_or_after_it():
     def inside(x):
         root = lambda s: (s[0] + 1, jnp.sqrt(s[1]))  # noqa: E731
