@@ -1,6 +1,7 @@
 """Imports point one way, as docs/architecture.md lists them."""
 
 import ast
+import graphlib
 import re
 from pathlib import Path
 
@@ -13,22 +14,45 @@ LAYER = {
 }
 
 
-def imports():
-    """Yields the part that holds each import statement, and what that imports."""
-    for file in (ROOT / "jaxdiff").rglob("*.py"):
-        part = file.relative_to(ROOT / "jaxdiff").parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                yield from ((part, prefix + alias.name) for alias in node.names)
+def imported(file):
+    statements = ast.parse(file.read_text(encoding="utf-8")).body
+    running = [x for x in statements if not re.match(r"if \S*TYPE_CHECKING", ast.unparse(x))]
+    for node in ast.walk(ast.Module(running, [])):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            yield from (prefix + alias.name for alias in node.names)
+
+
+IMPORTS = {
+    ".".join(file.relative_to(ROOT).with_suffix("").parts): set(imported(file))
+    for file in (ROOT / "jaxdiff").rglob("*.py")
+}
+
+
+def part(module):
+    return module.split(".")[1]
+
+
+def importers(pattern):
+    return {
+        module for module, names in IMPORTS.items() if any(map(re.compile(pattern).match, names))
+    }
 
 
 def test_no_part_imports_from_a_later_row():
-    own = {(part, name.split(".")[1]) for part, name in imports() if name.startswith("jaxdiff.")}
+    own = {(part(a), part(b)) for a in IMPORTS for b in IMPORTS[a] if b.startswith("jaxdiff.")}
     pairs = {(a, b) for a, b in own if a != "__init__" and b != "__version__"}
     assert {(a, b) for a, b in pairs if LAYER[b] > LAYER[a]} == set()
 
 
-def test_private_jax_and_optax_each_have_one_importer():
-    assert {part for part, name in imports() if name.startswith("jax._src")} == {"_compat"}
-    assert {part for part, name in imports() if name.split(".")[0] == "optax"} == {"optimize"}
+def test_no_modules_import_each_other():
+    graph = {
+        module: {name if name in IMPORTS else name.rpartition(".")[0] for name in names}
+        for module, names in IMPORTS.items()
+    }
+    assert set(graphlib.TopologicalSorter(graph).static_order()) >= set(IMPORTS)
+
+
+def test_only_one_module_imports_internals_and_one_part_imports_optax():
+    assert importers(r"(jax|optax)\._src") == {"jaxdiff._core.compat"}
+    assert set(map(part, importers(r"optax(?!\._src)"))) == {"optimize"}

@@ -93,7 +93,7 @@ def _start_backends(journal: _Journal) -> dict[str, Any]:
     journal.begin("start")
     logging.getLogger().addHandler(journal)
     # A backend that is allowed to fail quietly says why at this level only.
-    logging.getLogger("jax._src.xla_bridge").setLevel(logging.INFO)
+    logging.getLogger("jax").setLevel(logging.INFO)
     clients, default = backend.backends(), backend.get_backend()
     logging.getLogger().removeHandler(journal)
     for name in sorted(clients, key=lambda name: clients[name] is not default):

@@ -9,6 +9,7 @@ import pytest
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.experimental import compute_on as placing
+from jax.experimental import hijax
 from jax.experimental.ode import odeint
 
 import jaxdiff as jd
@@ -391,3 +392,38 @@ def test_a_repair_does_not_depend_on_the_size(n):
     x[1, 0] = -np.inf
     found = jax.jit(jax.grad(jd.safe(lambda w: jax.nn.relu(x @ w).sum())))(w)
     np.testing.assert_allclose(found, np.delete(x, 1, 0).sum(0)[:, None] * np.ones(n), rtol=1e-13)
+
+
+class Guarded(getattr(hijax, "HiPrim", None) or hijax.VJPHiPrimitive):
+    def __init__(self, aval):
+        self.in_avals, self.out_aval, self.params = (aval,), aval, {}
+        super().__init__()
+
+    def expand(self, x):
+        return guarded(x)
+
+    def vjp_fwd(self, _, x):
+        return self(x), x
+
+    def vjp_bwd_retval(self, x, g):
+        return jax.vjp(guarded, x)[1](g)
+
+
+def test_the_rule_of_a_high_level_primitive_is_repaired():
+    fun = jd.safe(lambda x: Guarded(jax.typeof(x))(x).sum())
+    np.testing.assert_array_equal(jax.jit(jax.grad(fun))(X), [0, 0.25])
+
+
+def test_a_rule_that_prints_does_so_once_for_an_auxiliary_output_too(capsys):
+    def noisy(x):
+        jax.debug.print("forward")
+        return jnp.sqrt(x)
+
+    def loss(x):
+        each = by_its_jvp(noisy)(x)
+        return jnp.nansum(each), each
+
+    slope, each = jax.jit(jax.grad(jd.safe(loss, has_aux=True), has_aux=True))(X)
+    jax.effects_barrier()
+    np.testing.assert_array_equal([slope, each], [[0, 0.25], [np.nan, 2]])
+    assert capsys.readouterr().out == "forward\n"
