@@ -134,6 +134,11 @@ def own_tracebacks() -> Iterator[None]:
 
 def with_own_lines(eqn: core.JaxprEqn) -> core.JaxprEqn:
     """The same equation, where the code of its rule does not get the line of the call."""
+    if "jvp_rule" in getattr(eqn.params.get("_prim"), "params", ()):
+        prim = copy.copy(eqn.params["_prim"])
+        prim.jvp_rule = own_tracebacks()(prim.jvp_rule)
+        prim.params = prim.params | {"jvp_rule": prim.jvp_rule}
+        return eqn.replace(params={"_prim": prim})
     rules = {k: v for k, v in eqn.params.items() if isinstance(v, linear_util.WrappedFun)}
     return eqn.replace(params=eqn.params | {k: _unpinned(rule) for k, rule in rules.items()})
 

@@ -219,8 +219,10 @@ def runs_users_code(step: Step) -> bool:
         if isinstance(control, Custom):
             files = [control.function(step)[1], *control.rule_files(step)]
         is_users = any(file and author_of_file(file) is Author.USER for file in files)
-        if not is_users and None in files and (found := derivative(step, perturbable(step))):
-            programs += found.programs
+        if not is_users and None in files:
+            found = derivative(step, perturbable(step))
+            # A rule that refuses is taken for the user's.
+            is_users, programs = found is None, programs + (found.programs if found else [])
         outer = set(user_frames(step))
         inner = (frame for other in all_steps(*programs) for frame in user_frames(other))
         step.memo["users"] = is_users or not outer.issuperset(inner)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
 import jax
-from jax.extend.core import valid_jaxtype
+from jax.extend.core import jaxpr_as_fun, valid_jaxtype
 
 from jaxdiff._core.compat import is_staging
 from jaxdiff._core.key import TraceCache
@@ -166,7 +166,14 @@ class custom_vjp(Generic[T]):
                 )
             return outs
 
-        reverse_only: Any = jax.custom_vjp(self.fun, self.nondiff_argnums)
+        @functools.wraps(self.fun, updated=())
+        def whole(*args: Any) -> T:
+            # Under `vmap` each result must be as batched as the forward rule's. A call's all are.
+            code, operands = jaxpr_as_fun(rule.primal), jax.tree.leaves(self._split(args)[1])
+            results = call(Rule(self._name, code, code, operands), *operands)
+            return jax.tree.unflatten(result_types[0][0], results)
+
+        reverse_only: Any = jax.custom_vjp(whole, self.nondiff_argnums)
         reverse_only.defvjp(self.fwd, self.bwd, *self._options)
         plain, with_vjp = (functools.partial(flat, f) for f in (self.fun, reverse_only))
         rule = Rule(self._name, plain, with_vjp, leaves)

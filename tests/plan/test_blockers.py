@@ -74,7 +74,8 @@ def test_a_rule_that_ignores_a_tangent_shields_the_loop_before_it():
         return guess
 
     through.defjvp(lambda xs, ts: (xs[1], ts[0]))
-    assert marks(blockers(lambda x: host(through(x, loop(x))))) == ["host"]
+    is_shielded = not getattr(jax.config, "jax_custom_jvp3", False)
+    assert marks(blockers(lambda x: host(through(x, loop(x))))) == ["loop", "host"][is_shielded:]
 
 
 @pytest.mark.parametrize("make", [jax.custom_vjp, jd.custom_vjp])

@@ -260,7 +260,8 @@ def test_misuse(call, error, match):
 def test_a_forward_rule_with_another_result_is_refused():
     f = jd.custom_vjp(lambda x: x.sum())
     f.defvjp(lambda x: (x, None), lambda _, g: (g,))
-    with pytest.raises(TypeError, match=r"float64\[\].*forward rule returns.*float64\[4\]"):
+    ours, jaxs = r"float64\[\].*forward rule returns.*float64\[4\]", r"fwd output type float64\[4\]"
+    with pytest.raises(TypeError, match=jaxs if jax.config.jax_custom_vjp3 else ours):
         jax.vjp(f, X)
 
 
