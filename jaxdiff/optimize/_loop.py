@@ -1,237 +1,252 @@
 """The loop of `minimize`: takes steps, keeps the best point, and decides why it stopped."""
 
-import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax import lax
 
-from jaxdiff._entrywise import times
-from jaxdiff._sharding import vary_over
+from jaxdiff.optimize import _newton
 from jaxdiff.optimize._bfgs import BFGSState
 from jaxdiff.optimize._explicit import on_explicit_axes
 from jaxdiff.optimize._line_search import repelling
+from jaxdiff.optimize._objective import Objective, Point
 from jaxdiff.optimize._parameters import conjugate
 from jaxdiff.optimize._progress import Progress
 from jaxdiff.optimize._result import MinimizeResult, Status
-from jaxdiff.optimize._shards import separate_axes
-
-Loss = Callable[[Any], tuple[jax.Array, Any]]  # params -> (value, aux)
+from jaxdiff.optimize._shards import axes_of
+from jaxdiff.optimize._vector import Vector, choose, each, loop, maximum, where
 
 _RUNNING = -1
 _MOST_HALVINGS = 60
 # With a line search: steps in a row that may leave the point alone (the second follows a reset),
 # or that may lower neither the loss nor the gradient.
 _MOST_UNMOVED, _MOST_IDLE = 2, 30
+_LONG_SEARCH = 20  # Evaluations.
 
 _SEARCHES = BFGSState, optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState
 
 
-class _Point(NamedTuple):
-    params: Any
-    value: jax.Array
-    grad: Any
-
-    @property
-    def finite(self) -> jax.Array:
-        return _all(jnp.isfinite(x) for x in jax.tree.leaves(self))
-
-    @property
-    def steepness(self) -> jax.Array:
-        return _largest(jax.tree.leaves(self.grad))
-
-    def is_flat(self, units: Any = 1.0) -> jax.Array:
-        """Each leaf has the tolerance of its own precision."""
-        return _all(_largest([g]) <= _eps(g) ** 0.5 * units for g in jax.tree.leaves(self.grad))
-
-    def meets_default(self, start: "_Point") -> jax.Array:
-        """A gradient can be small merely because the loss is small, or a parameter large."""
-        size = jnp.abs(start.value).astype(float)
-        slope = size / jnp.maximum(1, _largest(jax.tree.leaves(start.params)))
-        size = jnp.maximum(size, jnp.abs(self.value).astype(float))
-        pairs = zip(jax.tree.leaves(self.grad), jax.tree.leaves(self.params), strict=True)
-        # For parameters up to 1 the first test is enough, and holds even where the loss is 0.
-        relative = _all(
-            _largest([jnp.where(abs(x) > 1, g * x, 0)]) <= _eps(g) ** 0.5 * size for g, x in pairs
-        )
-        return self.is_flat(jnp.minimum(1, jnp.maximum(start.steepness, slope))) & relative
-
-
 class _Run(NamedTuple):
-    point: _Point
-    best: _Point
+    point: Point
+    best: Point
     state: Any
     status: jax.Array
     steps: jax.Array
     evaluations: jax.Array
-    flattest: _Point
+    products: jax.Array  # With the Hessian.
+    peak: Vector  # The largest magnitude of each entry of the best points.
+    touched: Vector  # Whether the optimiser has ever asked to move it.
+    flattest: jax.Array
     unmoved: jax.Array
     idle: jax.Array
+    stuck: jax.Array
+    compliance: jax.Array  # The last step, over the change that it made in the gradient.
+    nearness: jax.Array  # How near to a minimum, relative to `peak`, counts as nearly done.
 
 
 def run(
-    loss: Loss,
+    objective: Objective,
     optimizer: optax.GradientTransformationExtraArgs,
-    params: Any,
+    tree: Any,
+    x: Vector,
     gtol: jax.Array | None,
     max_steps: jax.Array,
-    has_aux: bool,
     progress: bool,
 ) -> MinimizeResult:
-    def value_fn(params: Any) -> jax.Array:
-        return repelling(loss(params)[0])
-
-    def evaluate(params: Any) -> _Point:
-        return vary_over(axes, _Point(params, *jax.value_and_grad(lambda p: loss(p)[0])(params)))
-
-    # Were a shared start left so, JAX would sum its gradient over the separate problems.
-    axes = separate_axes("minimize", value_fn, params, gtol, max_steps)
-    params = vary_over(axes, params)
-    start, state = evaluate(params), optimizer.init(params)
+    """Minimises from `x`. The result's `params` and `grad` are vectors, and it has no `aux`."""
+    space, eps, slope = objective.space, objective.eps, objective.slope
+    start = objective.near(x)
+    params = tree.unflatten(space.unpack(start.x))
+    state = optimizer.init(params)
     if not any(isinstance(search, BFGSState) for search in _searches(state)):
         optimizer, state = on_explicit_axes(optimizer, params, state)
-    eps = _eps(start.value)
     bar = Progress()
 
-    def judged(run: _Run, stuck: jax.Array) -> _Run:
+    def candidate(run: _Run) -> Point:
+        """A flat spot above a point already seen is no minimum, unless rounding explains the gap."""
         point, best = run.point, run.best
-        # A flat spot above a point already seen is no minimum, unless rounding explains the gap.
         rounding = 64 * eps * abs(best.value) + eps**0.5 * (start.value - best.value)
-        flat = point.meets_default(start) if gtol is None else point.steepness <= gtol
-        converged = flat & (point.value - best.value <= rounding)
-        status = jnp.select(
-            [~point.finite, converged, stuck, run.steps >= max_steps],
-            [
-                int(s)
-                for s in (
-                    Status.NON_FINITE_START,
-                    Status.CONVERGED,
-                    Status.STALLED,
-                    Status.OUT_OF_STEPS,
-                )
-            ],
-            _RUNNING,
-        )
-        return run._replace(status=status.astype(jnp.int32), best=_choose(converged, point, best))
+        return choose(point.value - best.value <= rounding, point, best)
+
+    def seems_done(run: _Run) -> jax.Array:
+        steepness = slope(candidate(run)).largest()
+        if gtol is not None:
+            return steepness <= gtol.astype(steepness.dtype)
+        return (steepness == 0) | (steepness * run.compliance < run.nearness * run.peak.largest())
 
     def step(run: _Run) -> _Run:
-        point, grad = run.point, conjugate(run.point.grad)
-        with jax.numpy_dtype_promotion("standard"):  # optax mixes its own dtypes.
-            updates, state = optimizer.update(
-                grad, run.state, point.params, value=point.value, grad=grad, value_fn=value_fn
-            )
-            state = optax.tree.cast_like(state, run.state)
-            new, evaluations = _advance(evaluate, point, updates, state)
-        evaluations += _search_evaluations(run.state, state)
+        point = run.point
+        new, state, updates, evaluations = _step(objective, optimizer, tree, point, run.state)
         stuck = ~new.finite
-        new = _choose(stuck, point, new)
-        moved = ~_all(jax.tree.leaves(jax.tree.map(jnp.equal, new.params, point.params)))
-        flatter = new.steepness < run.flattest.steepness
+        new = choose(stuck, point, new)
+        best, steepness = choose(new.value <= run.best.value, new, run.best), slope(new).largest()
         gained = new.value < run.best.value - 4 * eps * abs(run.best.value)
-        run = _Run(
-            point=new,
-            best=_choose(new.value <= run.best.value, new, run.best),
-            state=state,
-            status=run.status,
-            steps=run.steps + 1,
-            evaluations=run.evaluations + evaluations,
-            flattest=_choose(flatter, new, run.flattest),
-            unmoved=jnp.where(moved, 0, run.unmoved + 1),
-            idle=jnp.where(gained | flatter, 0, run.idle + 1),
-        )
+        unmoved = jnp.where((new.x != point.x).any(), 0, run.unmoved + 1)
+        idle = jnp.where(gained | (steepness < run.flattest), 0, run.idle + 1)
+        if (
+            gtol is None
+        ):  # Searches that run out of trials only creep. Newton's steps may do better.
+            idle = jnp.where(evaluations >= _LONG_SEARCH, run.idle + _MOST_IDLE // 5, idle)
         # Other optimisers rest or climb by design, in a warm-up or on their momentum.
         if isinstance(_last(state), _SEARCHES):
-            stuck |= (run.unmoved >= _MOST_UNMOVED) | (run.idle >= _MOST_IDLE)
+            stuck |= (unmoved >= _MOST_UNMOVED) | (idle >= _MOST_IDLE)
         if progress:
-            bar.show(run.steps, max_steps, run.best.value)
-        return vary_over(axes, judged(run, stuck))
+            bar.show(run.steps + 1, max_steps, best.value)
+        return run._replace(
+            point=new,
+            best=best,
+            state=state,
+            steps=run.steps + 1,
+            evaluations=run.evaluations + evaluations,
+            peak=maximum(run.peak, abs(best.x)),
+            touched=run.touched | (updates != 0),
+            flattest=jnp.minimum(run.flattest, steepness),
+            unmoved=unmoved,
+            idle=idle,
+            stuck=stuck,
+            compliance=_compliance(point, new),
+        )
 
-    zero = jnp.zeros((), jnp.int32)
-    first = _Run(start, start, state, zero, zero, zero + 1, start, zero, zero)
-    first = vary_over(axes, judged(first, jnp.array(False)))
+    def judged(run: _Run) -> _Run:
+        due, point = seems_done(run), candidate(run)
+        converged, spent = due, run.steps >= max_steps
+        if gtol is None:
+            frozen = ~run.touched & run.touched.any() & (slope(point) != 0)
+            history = _newton.History(
+                run.peak, frozen, (start.value - point.value).astype(space.dtype)
+            )
+            budget = 4 * jnp.minimum(run.steps, 2**20) + 256
+            end = _newton.finish(objective, point, history, due | run.stuck, max_steps, budget)
+            moved, converged = (end.point.x != point.x).any(), end.converged
+            run = run._replace(
+                point=choose(moved, end.point, run.point),
+                best=choose(moved, end.point, run.best),
+                evaluations=run.evaluations + end.evaluations,
+                products=run.products + end.products,
+                peak=maximum(run.peak, abs(end.point.x)),
+                unmoved=jnp.where(moved, 0, run.unmoved),
+                idle=jnp.where(moved, 0, run.idle),
+                stuck=(run.stuck | (slope(end.point) == 0).all()) & ~end.running,
+                compliance=jnp.full_like(run.compliance, jnp.nan),
+                nearness=run.nearness / 32,
+            )
+            point, spent = end.point, spent | (run.products // 16 - 32 >= max_steps)
+        reasons = {
+            Status.CONVERGED: converged,
+            Status.STALLED: run.stuck,
+            Status.OUT_OF_STEPS: spent,
+        }
+        status = jnp.select(list(reasons.values()), list(map(int, reasons)), _RUNNING)
+        return run._replace(
+            status=status.astype(jnp.int32), best=choose(converged, point, run.best)
+        )
+
+    def stepping(run: _Run) -> jax.Array:
+        return ~seems_done(run) & ~run.stuck & (run.steps < max_steps)
+
+    zero, nearness = jnp.zeros((), jnp.int32), jnp.full((), eps**0.4, space.dtype)
+    first = _Run(
+        point=start,
+        best=start,
+        state=state,
+        status=jnp.where(start.finite, _RUNNING, int(Status.NON_FINITE_START)).astype(jnp.int32),
+        steps=zero,
+        evaluations=zero + 1,
+        products=zero,
+        peak=abs(start.x),
+        touched=x.full(False),
+        flattest=slope(start).largest(),
+        unmoved=zero,
+        idle=zero,
+        stuck=zero > 0,
+        compliance=nearness * jnp.nan,
+        nearness=nearness,
+    )
+    if gtol is None:  # A nudge shows whether the start is near a minimum already.
+        nudge = each(jnp.sign, slope(start)) * abs(start.x) * nearness
+        compliance = _compliance(start, objective.near(start.x - nudge))
+        first = first._replace(compliance=compliance, evaluations=zero + 2)
     try:
-        end: _Run = lax.while_loop(lambda run: run.status == _RUNNING, step, first)
+        end = loop(
+            lambda run: run.status == _RUNNING, lambda run: judged(loop(stepping, step, run)), first
+        )
     except TypeError as error:
-        if axes and not all(isinstance(search, BFGSState) for search in _searches(state)):
+        if axes_of(x) and not all(isinstance(search, BFGSState) for search in _searches(state)):
             raise TypeError(
                 "minimize: optax's line searches cannot solve a separate problem on each shard of "
-                f"{sorted(axes)}. Use jaxdiff.optimize.bfgs(), or jax.vmap in place of shard_map."
+                f"{sorted(axes_of(x))}. Use jaxdiff.optimize.bfgs(), or jax.vmap in place of shard_map."
             ) from error
         raise
-    if gtol is None:
-        # A start near the minimum cannot meet the stricter default.
-        flattest = end.flattest
-        stalled = end.status == int(Status.STALLED)
-        level = flattest.value - end.best.value <= eps**0.5 * abs(end.best.value)
-        doubt = stalled & level & flattest.is_flat()
-        settled = lax.cond(doubt, lambda: _is_settled(evaluate, flattest), lambda: doubt)
-        end = end._replace(
-            best=_choose(settled, flattest, end.best),
-            status=jnp.where(settled, int(Status.CONVERGED), end.status),
-            evaluations=end.evaluations + doubt.astype(jnp.int32),
-        )
     if progress:
         bar.show(end.steps, max_steps, end.best.value, last=True)
     return MinimizeResult(
         *end.best,
-        aux=loss(end.best.params)[1] if has_aux else None,
+        aux=None,
         success=end.status == int(Status.CONVERGED),
         status=end.status,
         steps=end.steps,
-        evaluations=end.evaluations + int(has_aux),
+        evaluations=end.evaluations,
         resets=sum((s.resets for s in _searches(end.state) if isinstance(s, BFGSState)), zero),
         state=end.state,
     )
 
 
-def _is_settled(evaluate: Callable[[Any], _Point], point: _Point) -> jax.Array:
-    """Whether rounding, of the point or of the loss, hides what a step downhill could still gain.
+def _compliance(old: Point, new: Point) -> jax.Array:
+    return (new.x - old.x).largest() / (new.grad - old.grad).largest()
 
-    A short step gives the curvature, and so the place and depth of the minimum along it.
+
+def _step(
+    objective: Objective,
+    optimizer: optax.GradientTransformationExtraArgs,
+    tree: Any,
+    point: Point,
+    state: Any,
+) -> tuple[Point, Any, Vector, jax.Array]:
+    """The optimiser's next point and state, its updates, and the evaluations that they took.
+
+    With bounds it sees a loss that is level beyond them, and in the entries that press on them.
     """
+    space, box = objective.space, objective.box
+    active = box.active(point.x, point.grad)
 
-    def nudge(x: jax.Array, g: jax.Array) -> jax.Array:
-        return times(-jnp.sign(g).conj(), _eps(x) ** 0.5 * jnp.abs(x))
+    def allowed(x: Vector) -> Vector:
+        return x if box.lower is None else where(active, point.x, box.clip(x))
 
-    def slope(grad: Any) -> jax.Array:
-        parts = jax.tree.map(lambda g, s: (g * s).real.astype(float).sum(), grad, step)
-        return jnp.stack(jax.tree.leaves(parts)).sum()
+    def pack(params: Any) -> Vector:
+        return space.pack(jax.tree.leaves(params))
 
-    step = jax.tree.map(nudge, point.params, point.grad)
-    before, after = slope(point.grad), slope(evaluate(optax.apply_updates(point.params, step)).grad)
-    distance, eps = before / jnp.where(after > before, before - after, -1), _eps(point.value)
-    shallow = -before * distance <= 64 * eps * abs(point.value).astype(float)
-    return (after > before) & ((distance <= eps**0.25) | shallow)
+    def value_fn(params: Any) -> jax.Array:
+        return repelling(objective.value(allowed(pack(params))))
 
+    params, grad = (tree.unflatten(space.unpack(v)) for v in (point.x, objective.slope(point)))
+    with jax.numpy_dtype_promotion("standard"):  # optax mixes its own dtypes.
+        updates, new = optimizer.update(
+            grad, state, params, value=point.value, grad=grad, value_fn=value_fn
+        )
+        new = optax.tree.cast_like(new, state)
 
-def _advance(
-    evaluate: Callable[[Any], _Point], point: _Point, updates: Any, state: Any
-) -> tuple[_Point, jax.Array]:
-    """The next point, halving the step until it is finite, and the evaluations that took."""
-    none = jnp.zeros_like(point.value, jnp.int32)
-    if _knows_next_point(_last(state), point):
-        search = _last(state)
-        return _Point(optax.apply_updates(point.params, updates), search.value, search.grad), none
+    def after(fraction: Any) -> Vector:
+        shorter = jax.tree.map(lambda u: u * jnp.asarray(fraction).astype(u.dtype), updates)
+        with jax.numpy_dtype_promotion("standard"):
+            return allowed(pack(optax.apply_updates(params, shorter)))
 
-    def halve(carry: tuple[_Point, jax.Array]) -> tuple[_Point, jax.Array]:
-        tries = carry[1]
-        shorter = jax.tree.map(lambda u: u * (0.5**tries).astype(u.dtype), updates)
-        return evaluate(optax.apply_updates(point.params, shorter)), tries + 1
-
-    return lax.while_loop(
-        lambda carry: (carry[1] == 0) | (~carry[0].finite & (carry[1] <= _MOST_HALVINGS)),
-        halve,
-        (point, none),
-    )
+    last, tries = _last(new), jnp.zeros_like(point.value, jnp.int32)
+    if box.lower is None and _knows_next_point(last, params, point):
+        point = Point(after(1), last.value, pack(conjugate(last.grad)))
+    else:
+        point, tries = loop(
+            lambda carry: (carry[1] == 0) | (~carry[0].finite & (carry[1] <= _MOST_HALVINGS)),
+            lambda carry: (objective.at(after(0.5 ** carry[1].astype(space.dtype))), carry[1] + 1),
+            (point, tries),
+        )
+    return point, new, pack(updates), tries + _search_evaluations(state, new)
 
 
-def _knows_next_point(last: Any, point: _Point) -> bool:
+def _knows_next_point(last: Any, params: Any, point: Point) -> bool:
     """Whether the last transformation has evaluated the point that it steps to."""
     # After a failed search, optax's own keeps a complex gradient in the other convention.
-    real = not any(map(jnp.iscomplexobj, jax.tree.leaves(point.params)))
+    real = not any(map(jnp.iscomplexobj, jax.tree.leaves(params)))
     zoom = real and isinstance(last, optax.ScaleByZoomLinesearchState)
     return (zoom or isinstance(last, BFGSState)) and last.value.dtype == point.value.dtype
 
@@ -255,19 +270,3 @@ def _search_evaluations(before: Any, after: Any) -> Any:
         else jnp.asarray(new.info.num_linesearch_steps, jnp.int32)
         for old, new in zip(_searches(before), _searches(after), strict=True)
     )
-
-
-def _choose(condition: jax.Array, a: _Point, b: _Point) -> _Point:
-    return jax.tree.map(functools.partial(jnp.where, condition), a, b)
-
-
-def _all(conditions: Any) -> jax.Array:
-    return jnp.stack([condition.all() for condition in conditions]).all()
-
-
-def _largest(leaves: list[jax.Array]) -> jax.Array:
-    return jnp.stack([jnp.abs(x).max(initial=0).astype(float) for x in leaves]).max()
-
-
-def _eps(x: jax.Array) -> float:
-    return float(jnp.finfo(x.dtype).eps)

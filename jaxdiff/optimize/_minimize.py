@@ -1,8 +1,5 @@
-"""The public `minimize`: checks its arguments, and compiles the loop once for each loss."""
+"""The public `minimize`: checks its arguments, and joins the trace, the loop and the rules."""
 
-import functools
-import inspect
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,14 +7,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.extend.core import Jaxpr
 
 from jaxdiff._core.compat import is_staging
-from jaxdiff._rule import custom_vjp
-from jaxdiff._rule.traced import is_mutable
+from jaxdiff._sharding import vary_over
 from jaxdiff.optimize import _loop
 from jaxdiff.optimize._bfgs import bfgs
-from jaxdiff.optimize._parameters import filled, is_parameter, parameters, traced_leaves
+from jaxdiff.optimize._bounds import checked_bounds
+from jaxdiff.optimize._cache import run_compiled
+from jaxdiff.optimize._minimum_rule import Operands, with_derivatives
+from jaxdiff.optimize._parameters import conjugate, filled, is_parameter, parameters
 from jaxdiff.optimize._result import MinimizeResult
+from jaxdiff.optimize._shards import separate_axes
+from jaxdiff.optimize._trace import apply, trace
+from jaxdiff.optimize._vector import Arrays
 
 
 def minimize(
@@ -25,6 +28,7 @@ def minimize(
     params: Any,
     *,
     args: Sequence[Any] = (),
+    bounds: tuple[Any, Any] | None = None,
     optimizer: optax.GradientTransformation | None = None,
     gtol: float | None = None,
     max_steps: int = 1000,
@@ -77,76 +81,75 @@ def minimize(
     max_steps = _limit("max_steps", max_steps, "iu", "a whole number")
     gtol = None if gtol is None else _limit("gtol", gtol, "iuf", "a number")
 
-    parameters("minimize", params)
-    leaves, tree = jax.tree.flatten((params, tuple(args)))
-    pairs = zip(leaves, traced_leaves((params, tuple(args)), integers=True), strict=True)
-    traced = [leaf if is_traced else None for leaf, is_traced in pairs]
-    static = tuple(leaf if t is None else None for leaf, t in zip(leaves, traced, strict=True))
-    problem = _Problem(tree, static, optimizer, bool(has_aux), bool(progress))
-    result = _solver(fun, problem)(traced, gtol, max_steps)
+    found = parameters("minimize", params)
+    limits = checked_bounds(bounds, params, found)
+    start, tree = jax.tree.flatten(_strongly_typed(found))
+    # Of the leaves that are held fixed, arrays are traced as those of `args` are.
+    fixed = jax.tree.map(lambda x, y: y if x is None else None, found, params, is_leaf=_is_none)
+
+    def loss(x: Arrays, others: tuple[Any, ...] = (fixed, *args)) -> tuple[jax.Array, Any]:
+        return _checked(fun(filled(tree.unflatten(x), others[0]), *others[1:]), bool(has_aux))
+
+    def with_gradient(x: Arrays, others: tuple[Any, ...]) -> tuple[jax.Array, Arrays]:
+        return jax.value_and_grad(lambda x: loss(x, others)[0])(x)
+
+    # Were a shared start left so, JAX would sum its gradient over the separate problems.
+    axes = separate_axes("minimize", lambda x: loss(x)[0], start, gtol, max_steps, limits)
+    start = vary_over(axes, start)
+    plain, both = (trace(f, start, (fixed, *args), integers=True) for f in (loss, with_gradient))
+    options = _Options(optimizer, tree, bool(has_aux), bool(progress))
+    operands = Operands(start, limits, plain.operands, both.operands)
+    result = run_compiled(_solve, (plain.jaxpr, both.jaxpr), options, operands, gtol, max_steps)
     if progress and not is_staging():
         jax.block_until_ready(result)  # Or a notebook would draw the bar under a later cell.
-    return result._replace(params=filled(result.params, params))
+    return result._replace(
+        params=filled(tree.unflatten(result.params), params),
+        grad=tree.unflatten(result.grad),
+        aux=plain.tree.unflatten([result.value, *result.aux])[1] if has_aux else None,
+    )
 
 
-class _Problem(NamedTuple):
+class _Options(NamedTuple):
     """All that the compiled loop depends on, but for the loss."""
 
-    tree: Any
-    static: tuple[Any, ...]
     optimizer: optax.GradientTransformation
+    tree: Any
     has_aux: bool
     progress: bool
 
 
 def _solve(
-    fun: Callable[..., Any], problem: _Problem, traced: list[Any], gtol: Any, max_steps: Any
+    plain: Jaxpr, both: Jaxpr, options: _Options, operands: Operands, gtol: Any, max_steps: Any
 ) -> MinimizeResult:
-    leaves = [s if t is None else t for s, t in zip(problem.static, traced, strict=True)]
-    params, args = jax.tree.unflatten(problem.tree, leaves)
+    """The result, with lists of leaves for its `params`, `grad` and `aux`."""
+    gtol = None if gtol is None else jnp.asarray(jax.lax.stop_gradient(gtol), float)
+    max_steps = jnp.asarray(max_steps, jnp.int32)
+    fixed = jax.lax.stop_gradient(operands)
+    objective, optimizer = fixed.objective(both), optax.with_extra_args_support(options.optimizer)
+    space = objective.space
+    start = space.pack(fixed.start)
+    result = _loop.run(objective, optimizer, options.tree, start, gtol, max_steps, options.progress)
+    result = with_derivatives(result, plain, both, operands, max_steps)
+    params = space.unpack(result.params)
+    return result._replace(
+        params=params,
+        grad=conjugate(space.unpack(result.grad)),
+        aux=apply(plain, operands.plain, params)[1:] if options.has_aux else None,
+        evaluations=result.evaluations + int(options.has_aux),
+    )
 
-    def loss(found: Any) -> tuple[jax.Array, Any]:
-        return _checked(fun(filled(found, params), *args), problem.has_aux)
 
-    start = parameters("minimize", params)
-    # A Python scalar takes the precision of the arrays beside it, and then keeps it in the loop.
+def _strongly_typed(start: Any) -> Any:
+    """A Python scalar takes the precision of the arrays beside it, and then keeps it in the loop."""
     with jax.numpy_dtype_promotion("standard"):
         real = jnp.finfo(jnp.result_type(*jax.tree.leaves(start))).dtype
-        start = jax.tree.map(
-            lambda x: x.astype(jnp.result_type(x, real) if x.weak_type else x.dtype), start
+        return jax.tree.map(
+            lambda x: x.astype(jnp.result_type(x, real)) if x.weak_type else x, start
         )
-    optimizer = optax.with_extra_args_support(problem.optimizer)
-    gtol = None if gtol is None else jnp.asarray(gtol, float)
-    max_steps = jnp.asarray(max_steps, jnp.int32)
-    result = _loop.run(loss, optimizer, start, gtol, max_steps, problem.has_aux, problem.progress)
-    return jax.tree.map(lambda x: _no_derivative(x) if is_parameter(x) else x, result)
 
 
-# The derivative of the iterations is not that of the minimum, so it must not pass for it.
-_no_derivative = custom_vjp(lambda x: x)
-_no_derivative.defvjp(lambda x: (x, None), lambda _, g: (g * jnp.nan,))
-
-_SOLVERS: dict[weakref.ref[Any], Callable[[_Problem], Callable[..., MinimizeResult]]] = {}
-
-
-def _solver(fun: Callable[..., Any], problem: _Problem) -> Callable[..., MinimizeResult]:
-    """The jitted loop. The last few for `fun` are kept for as long as it lives, and no longer."""
-    solve = functools.partial(_solve, fun, problem)
-    if is_staging():
-        return solve
-    if any(map(is_mutable, problem.static)):
-        return jax.jit(solve)
-    try:
-        weak = weakref.WeakMethod if inspect.ismethod(fun) else weakref.ref
-        forget = _SOLVERS.pop  # Bound now, since `fun` may outlive this module's globals at exit.
-        key: Any = weak(fun, lambda key: forget(key, None))
-        if key not in _SOLVERS:
-            _SOLVERS[key] = functools.lru_cache(8)(
-                lambda problem: jax.jit(lambda *args: _solve(key(), problem, *args))
-            )
-        return _SOLVERS[key](problem)
-    except TypeError:  # Nothing to key a cache on.
-        return jax.jit(solve)
+def _is_none(node: Any) -> bool:
+    return node is None
 
 
 def _limit(name: str, value: Any, kinds: str, what: str) -> Any:

@@ -1,16 +1,22 @@
 """The public `fixed_point`: checks its options, and joins the trace, the loop and the rule."""
 
+import functools
 import numbers
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.extend.core import Jaxpr
 
 from jaxdiff._inputs import is_concrete, static_integer
-from jaxdiff.optimize._fixed_point.cache import compiled
-from jaxdiff.optimize._fixed_point.rule import implicit_solver
+from jaxdiff.optimize._cache import run_compiled
+from jaxdiff.optimize._fixed_point.derivative import pull_back
+from jaxdiff.optimize._fixed_point.iterate import Criterion, iterate
 from jaxdiff.optimize._fixed_point.trace import trace_step
+from jaxdiff.optimize._implicit import with_rule
+from jaxdiff.optimize._trace import apply
+from jaxdiff.optimize._vector import Arrays
 
 
 class FixedPointResult(NamedTuple):
@@ -75,10 +81,22 @@ def fixed_point(
             "Call fixed_point(fun, init, *args)."
         )
     options = _checked_tol(tol), _checked_max_steps(max_steps)
-    step = trace_step(fun, init, args)
-    solve = compiled(implicit_solver, step, options)
-    value, *diagnostics = solve(jax.lax.stop_gradient(step.init), step.params)
+    step, start = trace_step(fun, init, args)
+    value, *diagnostics = run_compiled(_solve, (step.jaxpr,), options, start, step.operands)
     return FixedPointResult(jax.tree.unflatten(step.tree, value), *diagnostics)
+
+
+def _solve(
+    jaxpr: Jaxpr, options: tuple[float | None, int], init: Arrays, operands: list[Any]
+) -> tuple[Any, ...]:
+    fun = functools.partial(apply, jaxpr)
+    # Members of an axis that `fun` communicates over solve one problem between them.
+    axes = {effect.name for effect in jaxpr.effects if hasattr(effect, "name")}
+    criterion = Criterion(*options, tuple(sorted(axes, key=str)))
+    start, fixed = jax.lax.stop_gradient((init, operands))
+    x, success, residual, steps = iterate(functools.partial(fun, fixed), start, criterion)
+    rule = functools.partial(pull_back, fun, criterion)
+    return with_rule(rule, x, success, (init, operands)), success, residual, steps
 
 
 def _checked_tol(tol: Any) -> float | None:

@@ -1,33 +1,35 @@
 """Iterates a map until it has converged. It serves the solution and the linear solves alike.
 
 A small step proves little: at rate r the error is r / (1 - r) times the step, and a slow drift has
-small steps too. So the loop keeps a window, which opens anew whenever the iterate has left its
-start by more than the tolerance. It has converged when, within one window, the step of every entry
-has halved or turned round. What remains of a geometric series is then less than what the window
-covered, and an oscillation or rounding noise has its centre inside it. That holds for the mode that
-leads each entry; a slower one with smaller steps can hide beneath it.
+small steps too. So the loop watches a window of steps, which opens anew while the iterate still
+travels or its steps still shrink. It has converged when, for every entry on its own scale:
 
-A leaf whose solution is zero has no size to be relative to. `_review` deals with it.
+- the last step is within the tolerance, or is rounding noise;
+- the step has halved or turned round in the window, so the entry's leading mode has run its course;
+- the mean step in the window is a rounding error, or too small to add up to the tolerance in
+  `max_steps` more. So no slower mode hides beneath the leading one.
+
+An entry that is zero at the solution has no scale of its own. `_noise` and `_vanishes` deal with it.
 """
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxdiff._entrywise import times
-from jaxdiff._inputs import working_dtype
-from jaxdiff._sharding import split_alike
+from jaxdiff.optimize._vector import Arrays, Space, Vector, each, maximum, minimum, ratio, where
 
-Arrays = list[jax.Array]
 Map = Callable[[Arrays], Arrays]
 
-_STEPS_PER_REVIEW = 32
+_MOST_STEPS_PER_REVIEW = 32
 _NOISE_ULPS = 32
+# Relative to its leaf, an entry this small counts as zero. A source that spreads over a grid leaves
+# ever smaller entries ahead of it, and they would each have to settle in turn.
+_NEGLIGIBLE = 1e-30
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,29 +40,30 @@ class Criterion:
     max_steps: int
     axes: tuple[Hashable, ...]
 
-    def largest(self, values: Sequence[jax.Array]) -> jax.Array:
-        """For each array the largest real or imaginary part, in magnitude. NaN counts as inf."""
-        parts = list(map(_parts, values))
-        dtype = max((part.dtype for part in parts), key=lambda dtype: dtype.itemsize)
-        sizes = [jnp.max(jnp.where(p == p, jnp.abs(p), jnp.inf), initial=0) for p in parts]
-        stacked = jnp.stack([size.astype(dtype) for size in sizes])
-        return lax.pmax(stacked, self.axes) if self.axes else stacked
+    def across(self, x: jax.Array) -> jax.Array:
+        """The largest `x` of all members. NaN counts as infinite."""
+        x = jnp.where(x == x, x, jnp.inf)
+        return lax.pmax(x, self.axes) if self.axes else x
 
-    def tolerances(self, x: Arrays, like: jax.Array) -> jax.Array:
-        # Stacked from scalars, since a list would become a host array in the program.
-        values = [self.tol or _eps(leaf) ** 0.75 for leaf in x]
-        return jnp.stack([jnp.full((), value, like.dtype) for value in values])
+    def any(self, flag: jax.Array) -> jax.Array:
+        return lax.pmax(flag.astype(jnp.int32), self.axes) > 0 if self.axes else flag
+
+
+class _Window(NamedTuple):
+    start: Vector
+    first: Vector  # Its first step.
+    slowed: Vector  # Whether each entry's step has since halved or turned round.
+    lead: jax.Array  # The first step, as a multiple of the mean step that is allowed.
+    length: jax.Array
 
 
 class _State(NamedTuple):
-    x: Arrays
-    previous: Arrays
-    start: Arrays  # Where the window opened.
-    first: Arrays  # Its first step, in real parts.
-    slowed: Arrays  # Whether each part's step has since halved or turned round.
-    peak: jax.Array  # The largest size that each leaf has had.
-    reviewed: jax.Array  # Its size at the last review.
-    noise: jax.Array  # What rounding does to each leaf here, or 0 if that is not known.
+    x: Vector
+    previous: Vector
+    window: _Window
+    peak: Vector  # The largest magnitude that each entry has had.
+    crossed: Vector  # Whether it has ever changed its sign.
+    noise: Vector  # What rounding can do to it here, or 0 if that is not known.
     residual: jax.Array
     success: jax.Array
     running: jax.Array
@@ -68,136 +71,141 @@ class _State(NamedTuple):
 
 
 def iterate(
-    fun: Map, init: Arrays, criterion: Criterion
+    fun: Map, init: Arrays, criterion: Criterion, linear: bool = False
 ) -> tuple[Arrays, jax.Array, jax.Array, jax.Array]:
     """Returns the last iterate, whether it has converged, its residual and the number of steps."""
-    # After 1 / eps steps a steady drift is lost in rounding, and would pass for convergence.
-    limit = min(criterion.max_steps, int(0.5 / max(map(_eps, init))), 2**30)
+    iteration = _Iteration(fun, Space(init), criterion)
 
     def run(state: _State) -> _State:
-        end = state.steps + _STEPS_PER_REVIEW
-        state = lax.while_loop(
-            lambda s: s.running & (s.steps < end),
-            functools.partial(_advance, fun, criterion, limit),
-            state,
-        )
-        review = functools.partial(_review, fun, criterion)
-        return lax.cond(state.running, review, lambda s: s, state)
+        end = state.steps + jnp.clip(state.steps // 4, 4, _MOST_STEPS_PER_REVIEW)
+        state = lax.while_loop(lambda s: s.running & (s.steps < end), iteration.advance, state)
+        return iteration.review(state, linear)
 
-    size = criterion.largest(init)
-    first = [jnp.zeros_like(_parts(leaf)) for leaf in init]
-    state = _State(
-        x=init,
-        previous=init,
-        start=init,
-        first=first,
-        slowed=[jnp.zeros_like(part, bool) for part in first],
-        peak=jnp.where(size < jnp.inf, size, 0),
-        reviewed=size,
-        noise=jnp.zeros_like(size),
-        residual=jnp.zeros_like(size[0]),
-        success=jnp.zeros_like(size[0], bool),
-        running=jnp.ones_like(size[0], bool),
-        steps=jnp.zeros_like(size[0], jnp.int32),
-    )
+    x = iteration.space.pack(init)
+    zero = jnp.zeros_like(criterion.across(x.largest()))
+    no, none = jnp.zeros_like(zero, bool), jnp.zeros_like(zero, jnp.int32)
+    window = _Window(x, x.full(0), x.full(False), zero, zero)
+    peak = where(abs(x) < jnp.inf, abs(x), 0)
+    state = _State(x, x, window, peak, x.full(False), x.full(0), zero, no, ~no, none)
     state = lax.while_loop(lambda s: s.running, run, state)
-    return state.x, state.success, state.residual, state.steps
+    return iteration.space.unpack(state.x), state.success, state.residual, state.steps
 
 
-def _advance(fun: Map, criterion: Criterion, limit: int, state: _State) -> _State:
-    x = fun(state.x)
-    step = list(map(_parts, _minus(x, state.x)))
-    size, change = criterion.largest(x), criterion.largest(step)
-    tol = criterion.tolerances(x, size)
+class _Iteration:
+    def __init__(self, fun: Map, space: Space, criterion: Criterion) -> None:
+        self.space, self.criterion, self.eps = space, criterion, space.eps
+        self.fun = lambda x: space.pack(fun(space.unpack(x)))
+        self.tol = Vector([criterion.tol or eps**0.75 for eps in self.eps.parts])
+        # After 1 / eps steps a steady drift is lost in rounding, and would pass for convergence.
+        self.limit = min(criterion.max_steps, int(0.5 / max(self.eps.parts)), 2**30)
 
-    distance = criterion.largest(_minus(x, state.start))
-    reopen = (state.steps == 0) | jnp.any(distance > jnp.maximum(tol * size, state.noise))
-    noise = jnp.where(reopen, 0, state.noise)
-    start = [jnp.where(reopen, *pair) for pair in zip(state.x, state.start, strict=True)]
-    first = [jnp.where(reopen, *pair) for pair in zip(step, state.first, strict=True)]
-    slowed = [
-        (state.slowed[i] & ~reopen)
-        | (step[i] * jnp.sign(first[i]) < jnp.abs(first[i]) / 2)
-        | (jnp.abs(step[i]) <= (size[i] * _eps(leaf) / 4).astype(step[i].dtype))
-        for i, leaf in enumerate(x)
-    ]
+    def advance(self, state: _State) -> _State:
+        x, window = self.fun(state.x), state.window
+        step, size, sizes = x - state.x, abs(x), self._sizes(x)
+        noise = maximum(state.noise, sizes * _NEGLIGIBLE)
+        rounding = maximum(self.eps * size, noise / _NOISE_ULPS)
+        allowed = maximum(self.tol * size / float(self.criterion.max_steps), rounding)
+        residual = self._largest(abs(step), maximum(size, noise / self.tol))
+        small = self._all(abs(step) <= maximum(self.tol * size, noise))
 
-    finite = jnp.all(size < jnp.inf)
-    relative = jnp.where(change == 0, 0, change / jnp.maximum(size, noise / tol))
-    all_slowed = jnp.all(criterion.largest([~flags for flags in slowed]) == 0)
-    success = finite & all_slowed & jnp.all(relative <= tol)
-    return _State(
-        x=x,
-        previous=state.x,
-        start=start,
-        first=first,
-        slowed=slowed,
-        peak=jnp.maximum(state.peak, size),
-        reviewed=state.reviewed,
-        noise=noise,
-        residual=jnp.where(finite, jnp.max(relative), jnp.inf),
-        success=success,
-        running=finite & ~success & (state.steps + 1 < limit),
-        steps=state.steps + 1,
-    )
+        lead = self._largest(abs(step), allowed)
+        reach = maximum(minimum(allowed * 64, self.tol * size), noise * 2)
+        stays = self._all(abs(x - window.start) <= reach)
+        keep = (state.steps > 0) & stays & ((lead <= 1) | (lead >= window.lead / 4))
+        start, first = where(keep, window.start, state.x), where(keep, window.first, step)
+        halved = step * each(jnp.sign, first) < abs(first) / 2
+        slowed = (window.slowed & keep) | halved | (abs(step) <= rounding / 4)
+        length = jnp.where(keep, window.length, 0) + 1
 
+        finite = functools.reduce(jnp.logical_and, (sizes < jnp.inf).parts)
+        success = finite & small & self._all(slowed & (abs(x - start) <= allowed * length))
+        return _State(
+            x=x,
+            previous=state.x,
+            window=_Window(start, first, slowed, jnp.where(keep, window.lead, lead), length),
+            peak=maximum(state.peak, size),
+            crossed=state.crossed | (x * each(jnp.sign, state.x) < 0),
+            noise=where(small, state.noise, 0),  # A measure of it holds only while nothing moves.
+            residual=jnp.where(finite, residual, jnp.inf),
+            success=success,
+            running=finite & ~success & (state.steps + 1 < self.limit),
+            steps=state.steps + 1,
+        )
 
-def _review(fun: Map, criterion: Criterion, state: _State) -> _State:
-    """Repeats the last step from two altered points, to recognise leaves whose solution is zero.
+    def review(self, state: _State, linear: bool) -> _State:
+        """Measures the noise once the steps are small, and ends what would go on for ever."""
+        x, step = state.x, state.x - state.previous
+        ceiling = (maximum(self.tol, self.eps * _NOISE_ULPS) * self._sizes(x)).largest()
+        close = state.running & self._all(abs(step) <= ceiling)
+        late = state.steps >= _MOST_STEPS_PER_REVIEW
+        noise = minimum(self._noise(state, close, late), ceiling)
 
-    One kind decays for ever. If the step, taken far closer to zero, shrinks the leaf no less, then
-    no small solution attracts it there, and the leaf is set to zero. The iteration goes on.
+        # Rounding can sustain a slowly damped oscillation, at many times its own size.
+        scale = maximum(abs(x), noise / (self.eps * _NOISE_ULPS))
+        calm = state.running & late & self._all(abs(step) <= scale * self.eps**0.5)
+        x = where(calm, x - step / 2, x)
+        if not linear:  # A series starts from its first term, and so does not decay to zero.
+            x = where(self._vanishes(state, noise), 0, x)
+        return state._replace(x=x, noise=noise)
 
-    The other kind is a difference of larger leaves, and ends as their rounding noise. A shake of
-    their last bits measures that noise, which then serves as the leaf's tolerance.
-    """
-    x, previous = state.x, state.previous
-    size = criterion.largest(x)
-    tol, eps = criterion.tolerances(x, size), max(map(_eps, x))
-    faded = size <= tol * state.peak
-    shrink = jnp.where(faded, eps**2, jnp.ones_like(size))
+    def _noise(self, state: _State, close: jax.Array, late: jax.Array) -> Vector:
+        """The rounding noise of each entry, which is large if it is a difference of larger terms.
 
-    def probe(shake: jax.Array) -> Arrays:
-        factors = [
-            jnp.where(shake, _jitter(leaf, i, state.steps), shrink[i].astype(leaf.real.dtype))
-            for i, leaf in enumerate(previous)
-        ]
-        return fun(list(map(times, previous, factors)))
+        If those are other entries, a shake of their last bits measures it, over a few steps so that
+        it spreads. If they are constants, `fun` is a staircase: in the middle of the last step,
+        its slope has nothing to do with that from end to end.
+        """
+        x, previous, shakes = state.x, state.previous, 4
+        step = x - previous
 
-    # A loop, so that `fun` is compiled once for both.
-    both = lax.map(probe, jnp.arange(2) == 1)
-    closer, shaken = [y[0] for y in both], [y[1] for y in both]
+        def probe(carry: tuple[jax.Array, Vector, Vector, Vector]) -> tuple[jax.Array, ...]:
+            i, last, secant, noise = carry
+            shake = previous * x.noise(state.steps * 8 + i) * (self.eps * _NOISE_ULPS)
+            along = jnp.where(i == shakes, 1, jnp.where(i == shakes + 1, 0.5, 0.5 + 1 / 64))
+            new = self.fun(previous + where(i < shakes, last + shake, step * along)) - x
+            slope = ratio((new - last) * 64, secant)
+            rough = (i == shakes + 2) & (secant != 0) & ((slope < 1 / 8) | (slope > 16))
+            rough &= abs(step) <= self._sizes(x) * (self.eps * _NOISE_ULPS)
+            found = where(i < shakes, abs(new), where(rough, abs(step) * 4, 0))
+            noise = where((found > noise) & (found < jnp.inf), found, noise)
+            return i + 1, new, where(i == shakes, new, secant), noise
 
-    decays = criterion.largest(closer) <= shrink * size * (1 + eps**0.5)
-    vanishes = faded & decays & (size < state.reviewed)
-    # The ceiling keeps a jump in `fun` from passing for noise.
-    noise = jnp.minimum(criterion.largest(_minus(shaken, x)), jnp.max(tol * size))
+        count, zeros = jnp.where(close, jnp.where(late, shakes + 3, shakes), 0), x.full(0)
+        first = jnp.zeros_like(state.steps), zeros, zeros, zeros
+        return lax.while_loop(lambda carry: carry[0] < count, probe, first)[-1]
 
-    # Rounding can sustain a slowly damped oscillation, at many times its own size. This ends it.
-    close = state.residual <= eps**0.5
-    x = [jnp.where(close, new + (old - new) / 2, new) for new, old in zip(x, previous, strict=True)]
-    return state._replace(
-        x=[jnp.where(vanishes[i], jnp.zeros_like(leaf), leaf) for i, leaf in enumerate(x)],
-        reviewed=size,
-        noise=noise,
-    )
+    def _vanishes(self, state: _State, noise: Vector) -> Vector:
+        """The entries that decay for ever, once all others are at rest.
 
+        They must shrink no less at every smaller scale, down to zero itself. Otherwise a small
+        solution may catch them on the way.
+        """
+        x, previous = state.x, state.previous
+        moving = abs(x - previous) > maximum(self.tol * abs(x), noise)
+        faded = maximum(abs(x), abs(previous)) <= state.peak * minimum(self.tol, self.eps**0.75)
+        fading = moving & faded & (state.crossed | (abs(x) < abs(previous)))
+        resting = ~moving | (abs(x) <= self._sizes(x) * _NEGLIGIBLE)
+        likely = state.running & self._all(fading | resting) & ~self._all(~fading)
 
-def _jitter(x: jax.Array, index: int, steps: jax.Array) -> jax.Array:
-    """Factors near 1 that differ by entry, leaf and step, so that they cancel in no difference."""
-    position = jnp.arange(x.size, dtype=jnp.float32).reshape(x.shape)
-    wave = jnp.cos(2.4 * position + (1.7 + steps.astype(jnp.float32) / 7) * (index + 1))
-    return split_alike(x, 1 + _NOISE_ULPS * _eps(x) * wave.astype(x.real.dtype))[1]
+        def descend(carry: tuple[jax.Array, jax.Array, Vector, Vector]) -> tuple[jax.Array, ...]:
+            _, _, point, bound = carry
+            last = self._all(~fading | (abs(point) < self.space.tiny / self.eps))
+            point, bound = (where(last, 0, v / 16) for v in (point, bound))
+            slack = where(last, 0, self.space.tiny * 16 + bound.full(0))
+            found = self.fun(where(fading, point, previous))
+            return self._all(~fading | (abs(found) <= bound + slack)), last, point, bound
 
+        bound = abs(x) + (abs(x) + abs(previous)) * self.eps**0.5
+        first = likely, jnp.zeros_like(likely), previous, bound
+        return fading & lax.while_loop(lambda carry: carry[0] & ~carry[1], descend, first)[0]
 
-def _parts(x: jax.Array) -> jax.Array:
-    """The real numbers that make up `x`, in at least float32."""
-    return jnp.stack([x.real, x.imag]) if jnp.iscomplexobj(x) else x.astype(working_dtype(x.dtype))
+    def _sizes(self, x: Vector) -> Vector:
+        """The largest magnitude in each leaf."""
+        sizes = [jnp.where(part == part, jnp.abs(part), jnp.inf).max(initial=0) for part in x.parts]
+        return Vector(list(self.criterion.across(jnp.stack(sizes))))
 
+    def _largest(self, a: Vector, b: Vector) -> jax.Array:
+        return self.criterion.across(where(a == 0, 0, a / b).largest())
 
-def _minus(x: Arrays, y: Arrays) -> Arrays:
-    return list(map(jnp.subtract, x, y))
-
-
-def _eps(x: Any) -> float:
-    return float(jnp.finfo(x.dtype).eps)
+    def _all(self, flags: Vector) -> jax.Array:
+        return ~self.criterion.any(~flags.all())

@@ -1,52 +1,28 @@
-"""Traces a fixed-point map to a jaxpr whose operands include everything it closes over."""
+"""Traces a fixed-point map, and finds the types that its iterates settle on."""
 
 from collections.abc import Callable
-from itertools import compress
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import Jaxpr
 
-from jaxdiff._core.compat import open_jaxpr, without_consts
-from jaxdiff._core.ir import is_inexact, replaced
+from jaxdiff._core.ir import is_inexact
 from jaxdiff._inputs import as_array
 from jaxdiff._sharding import spec_of, vary_alike
-from jaxdiff.optimize._parameters import traced_leaves
-
-Arrays = list[jax.Array]
-
-
-class Step(NamedTuple):
-    """One application of the user's function, and the values to apply it to."""
-
-    jaxpr: Jaxpr  # Its constants and inputs are `params`, then the iterate's leaves.
-    params: list[Any]
-    init: Arrays
-    tree: Any
+from jaxdiff.optimize._trace import Traced, trace
+from jaxdiff.optimize._vector import Arrays
 
 
-def apply(jaxpr: Jaxpr, params: list[Any], x: Arrays) -> Arrays:
-    """Evaluates the jaxpr of a `Step`."""
-    n = len(jaxpr.constvars)
-    results = jax.core.eval_jaxpr(jaxpr, params[:n], *params[n:], *x)
-    return [lax.convert_element_type(y, leaf.dtype) for y, leaf in zip(results, x, strict=True)]
-
-
-def trace_step(fun: Callable[..., Any], init: Any, args: tuple[Any, ...]) -> Step:
-    """Traces `fun`, with `init` cast to the types that the iteration settles on."""
+def trace_step(fun: Callable[..., Any], init: Any, args: tuple[Any, ...]) -> tuple[Traced, Arrays]:
+    """Returns the trace of `fun`, and the leaves of `init` with the types that it takes."""
     named, tree = jax.tree.flatten_with_path(init)
     if not named:
         raise ValueError(f"fixed_point: `init` holds no array, got {init!r}. Pass a first guess.")
     names = [f"init{jax.tree_util.keystr(path)}" for path, _ in named]
     x = [_as_inexact(name, leaf) for name, (_, leaf) in zip(names, named, strict=True)]
-    leaves, args_tree = jax.tree.flatten(args)
-    traced = traced_leaves(args, integers=False)
-    dynamic = list(compress(leaves, traced))
 
-    def flat(dynamic: list[Any], x: Arrays) -> Arrays:
-        args = jax.tree.unflatten(args_tree, replaced(leaves, traced, dynamic))
+    def checked(x: Arrays, args: tuple[Any, ...]) -> Any:
         structure: Any
         results, structure = jax.tree.flatten(fun(jax.tree.unflatten(tree, x), *args))
         if structure != tree:
@@ -54,23 +30,18 @@ def trace_step(fun: Callable[..., Any], init: Any, args: tuple[Any, ...]) -> Ste
                 f"fixed_point: `fun` returns the structure {structure}, but `init` has {tree}. "
                 "Return the next iterate alone, in the same containers."
             )
-        return vary_alike(*map(_checked_result, names, x, results), *x)[: len(x)]
+        return tree.unflatten(vary_alike(*map(_checked_result, names, x, results), *x)[: len(x)])
 
     # A leaf's new type can change that of the next, so in the worst case they settle one by one.
     for _ in range(len(x) + 2):
-        # The fresh lambda keeps JAX from reusing a trace whose closed-over values have changed.
-        closed = jax.make_jaxpr(lambda *operands: flat(*operands))(dynamic, x)
-        previous, x = x, list(map(_cast, x, closed.out_avals))
+        step = trace(checked, x, args, integers=False)
+        previous, x = x, list(map(_cast, x, (var.aval for var in step.jaxpr.outvars)))
         if all(old is new for old, new in zip(previous, x, strict=True)):
-            break
-    else:
-        raise TypeError(
-            "fixed_point: `fun` changes the sharding of its iterate on every step. End it with "
-            "`jax.sharding.reshard` to the sharding of `init`."
-        )
-    jaxpr, consts = open_jaxpr(closed)
-    x = [lax.convert_element_type(leaf, leaf.dtype) for leaf in x]
-    return Step(without_consts(jaxpr), [*consts, *dynamic], x, tree)
+            return step, [lax.convert_element_type(leaf, leaf.dtype) for leaf in x]
+    raise TypeError(
+        "fixed_point: `fun` changes the sharding of its iterate on every step. End it with "
+        "`jax.sharding.reshard` to the sharding of `init`."
+    )
 
 
 def _as_inexact(name: str, leaf: Any) -> jax.Array:

@@ -5,6 +5,7 @@ that the function closes over. Here the function is traced on every call, and th
 up by what that trace computes.
 """
 
+import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -14,7 +15,6 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
 from jaxdiff._core.compat import is_staging, open_jaxpr
 from jaxdiff._core.key import TraceCache
-from jaxdiff.optimize._fixed_point.trace import Step
 
 # Beside a jaxpr, these hold a derivative rule: a Python object that is new in every trace.
 _WITH_RULE = {"custom_jvp_call", "custom_vjp_call", "jaxdiff_call"}
@@ -24,16 +24,17 @@ _WITH_RULE = {"custom_jvp_call", "custom_vjp_call", "jaxdiff_call"}
 _programs: TraceCache[Callable[..., Any]] = TraceCache(32)
 
 
-def compiled(
-    build: Callable[..., Callable[..., Any]], step: Step, options: tuple[Any, ...]
-) -> Callable[..., Any]:
-    """Returns `build(step.jaxpr, *options)`, jitted and cached unless a trace will compile it."""
+def run_compiled(
+    solve: Callable[..., Any], jaxprs: tuple[Jaxpr, ...], options: Hashable, *operands: Any
+) -> Any:
+    """Returns `solve(*jaxprs, options, *operands)`, jitted unless a trace will compile it."""
+    bound = functools.partial(solve, *jaxprs, options)
     if is_staging():
-        return build(step.jaxpr, *options)
+        return bound(*operands)
     # Rules compare by identity alone, so they are left out where nothing can differentiate them.
-    rules = any(isinstance(p, jax.core.Tracer) for p in step.params)
-    key = build, options, rules, _key_of_jaxpr(step.jaxpr, rules)
-    return _programs.get(key, (), lambda: jax.jit(build(step.jaxpr, *options)))
+    rules = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(operands))
+    key = solve, options, rules, *(_key_of_jaxpr(jaxpr, rules) for jaxpr in jaxprs)
+    return _programs.get(key, (), lambda: jax.jit(bound))(*operands)
 
 
 def _key_of_jaxpr(jaxpr: Jaxpr, rules: bool) -> Hashable:
