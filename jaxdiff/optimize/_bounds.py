@@ -18,14 +18,14 @@ class Box(NamedTuple):
     upper: Vector | None = None
 
     @classmethod
-    def of(cls, bounds: tuple[Arrays, Arrays] | None, like: Arrays) -> "Box":
+    def of(cls, bounds: tuple[Arrays, Arrays] | None, like: Arrays, space: Space) -> "Box":
         def spread(bound: jax.Array, x: jax.Array) -> jax.Array:
             full = split_alike(
                 x, jnp.broadcast_to(jnp.asarray(bound).astype(x.real.dtype), x.shape)
             )[1]
             return jax.lax.complex(full, full) if jnp.iscomplexobj(x) else full
 
-        return cls(*(Space(like).pack(list(map(spread, side, like))) for side in bounds or ()))
+        return cls(*(space.pack(list(map(spread, side, like))) for side in bounds or ()))
 
     def clip(self, x: Vector) -> Vector:
         """The nearest point. Unlike `jnp.clip`, it has the whole slope of `x` on a bound."""

@@ -40,7 +40,8 @@ class Operands(NamedTuple):
     both: list[Any]  # Those of the loss and its gradient.
 
     def objective(self, jaxpr: Jaxpr) -> Objective:
-        return Objective(jaxpr, self.both, Space(self.start), Box.of(self.bounds, self.start))
+        space = Space(self.start, join=True)
+        return Objective(jaxpr, self.both, space, Box.of(self.bounds, self.start, space))
 
 
 def with_derivatives(

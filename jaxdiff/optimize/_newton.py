@@ -185,7 +185,9 @@ class _Model:
             # A fall that the slope cannot account for may be noise.
             least, most = map(jnp.maximum, (tight, loose), self._rounding(new))
             fell = (fall > most) | ((fall > least) & (fall / self.unit <= -2 * before * self.unit))
-            turned = (resolved & convex & (jnp.abs(left) <= 0.4)) | (left >= 16)
+            # The step leans against the noise at the start, which therefore looks like curvature.
+            modelled = resolved & (curvature <= 1.15 * solution.curvature)
+            turned = (modelled & (jnp.abs(left) <= 0.4)) | (left >= 16)
             sharper = (self.error > 1) & (self._backward_error(new) <= self.error / 2)
             sharper &= convex & (t <= 1)
             steady = jnp.abs(curvature - old.curvature) <= 0.1 * jnp.abs(curvature)

@@ -1,10 +1,11 @@
 """The solvers' arithmetic: a list of real arrays that acts as one vector.
 
-The arrays are never joined, so each keeps its sharding.
+Arrays on a mesh are never joined, so each keeps its sharding.
 """
 
 import dataclasses
 import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -116,25 +117,34 @@ def loop(running: Callable[[T], Any], advance: Callable[[T], T], first: T) -> T:
 class Space:
     """Turns leaves into a vector of their widest real dtype, at least float32, and back.
 
+    With `join`, leaves of one dtype that lie on no mesh make a single part, which compiles faster.
+
     Attributes:
-        eps: The precision of each leaf.
+        eps: The precision of each part.
         tiny: Its smallest normal number.
     """
 
-    def __init__(self, leaves: Sequence[Any]) -> None:
-        self._dtypes = [x.dtype for x in leaves]
-        self.dtype = working_dtype(jnp.finfo(common_dtype(*self._dtypes)).dtype)
-        self.eps = Vector([float(jnp.finfo(dtype).eps) for dtype in self._dtypes])
-        self.tiny = Vector([float(jnp.finfo(dtype).tiny) for dtype in self._dtypes])
+    def __init__(self, leaves: Sequence[Any], join: bool = False) -> None:
+        self._dtypes = dtypes = [x.dtype for x in leaves]
+        self._shapes = [(2,) * jnp.iscomplexobj(x) + x.shape for x in leaves]
+        whole = all(jax.typeof(x).sharding.mesh.empty for x in leaves)
+        self._joined = join and whole and len(dtypes) > len(set(dtypes)) == 1
+        self.dtype = working_dtype(jnp.finfo(common_dtype(*dtypes)).dtype)
+        infos = list(map(jnp.finfo, dtypes[:1] if self._joined else dtypes))
+        self.eps = Vector([float(info.eps) for info in infos])
+        self.tiny = Vector([float(info.tiny) for info in infos])
 
     def pack(self, leaves: Sequence[jax.Array]) -> Vector:
-        parts = (jnp.stack([x.real, x.imag]) if jnp.iscomplexobj(x) else x for x in leaves)
-        return Vector([x.astype(self.dtype) for x in parts])
+        parts = [jnp.stack([x.real, x.imag]) if jnp.iscomplexobj(x) else x for x in leaves]
+        parts = [x.astype(self.dtype) for x in parts]
+        return Vector([jnp.concatenate([x.ravel() for x in parts])] if self._joined else parts)
 
     def unpack(self, x: Vector) -> Arrays:
+        parts = x.parts
+        if self._joined:
+            pieces = lax.split(parts[0], list(map(math.prod, self._shapes)))
+            parts = list(map(jnp.reshape, pieces, self._shapes))
         return [
-            (lax.complex(*part) if jnp.issubdtype(dtype, jnp.complexfloating) else part).astype(
-                dtype
-            )
-            for part, dtype in zip(x.parts, self._dtypes, strict=True)
+            (lax.complex(*part) if dtype.kind == "c" else part).astype(dtype)
+            for part, dtype in zip(parts, self._dtypes, strict=True)
         ]

@@ -6,6 +6,7 @@ So a slope is a number for each direction and output leaf.
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,9 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdiff.testing import _differences
-from jaxdiff.testing._differences import Estimate
+from jaxdiff.testing._differences import Difference, Estimate
 from jaxdiff.testing._directions import WEIGHT, Direction, directions, on_host, placed_like
 from jaxdiff.testing._modes import Arrays, Modes
+from jaxdiff.testing._patches import Patch, Sides, find_patch, may_be_patched
 
 _MOST_PER_LEAF, _MOST_IN_ALL = 256, 1024  # Directions.
 _DOUBLE = float(np.finfo(float).eps)
@@ -60,16 +62,23 @@ class Comparison:
         __tracebackhide__ = True
         eps = self._precision(leaf)
         difference = functools.cache(functools.partial(self._difference, self.xs, leaf, move, eps))
+        double = functools.cache(lambda: self._in_double_precision(leaf, move))
         step_eps = _eps(self.xs[leaf])
         careful = functools.cache(
             lambda: _differences.careful(difference, move.scale, reach, step_eps)
         )
-        in_double = functools.cache(lambda: self._in_double_precision(leaf, move, reach))
+        in_double = functools.cache(
+            lambda: _differences.careful(double(), move.scale, reach, _DOUBLE) if double() else []
+        )
 
         for out, quick in enumerate(_differences.quick(difference, move.scale, step_eps)):
             rtol = math.sqrt(eps[out]) if self.rtol is None else self.rtol
             for mode, slopes in claims.items():
                 claim = slopes[out]
+                if may_be_patched(_of_output(difference, out), move.scale, claim, rtol):
+                    finest = (eps[out] > _DOUBLE and double()) or difference
+                    if patch := find_patch(_of_output(finest, out), move.scale, claim):
+                        raise AssertionError(self._mismatch(mode, leaf, move, out, claim, patch))
                 # A slope that is small by cancellation has the rounding errors of a typical one.
                 slack = rtol * abs(claim) + 32 * eps[out] * typical[out]
                 # A function that did not move may only have been rounded to the same value.
@@ -110,34 +119,53 @@ class Comparison:
 
     def _difference(
         self, xs: Arrays, leaf: int, move: Direction, eps: Any, step: float
-    ) -> tuple[Any, Any]:
+    ) -> tuple[Any, Any, Any]:
         ahead, behind = (
             self.function.call(
                 _with(xs, leaf, placed_like(xs[leaf], move.moved(self.values[leaf], h)))
             )
             for h in (step, -step)
         )
-        sides = list(zip(self.weights, map(on_host, ahead), map(on_host, behind), strict=True))
-        changes = [np.sum(w * (a - b)).real for w, a, b in sides]
-        return changes, eps * np.array(
-            [np.hypot.reduce(np.abs(w * a).ravel()) for w, a, _ in sides]
+        sides = zip(
+            self.weights,
+            *(map(on_host, y) for y in (ahead, behind, self.modes.results)),
+            strict=True,
         )
+        changes, sizes, bends = np.transpose(
+            [
+                (
+                    np.sum(w * (a - b)).real,
+                    np.hypot.reduce(np.abs(w * a).ravel()),
+                    np.sum(w * (a + b - 2 * y)).real,
+                )
+                for w, a, b, y in sides
+            ]
+        )
+        return changes, eps * sizes, bends
 
-    def _in_double_precision(
-        self, leaf: int, move: Direction, reach: float
-    ) -> list[list[Estimate]]:
+    def _in_double_precision(self, leaf: int, move: Direction) -> Difference | None:
         """A second opinion, for a function that cancels or has kinks close by."""
-        with jax.enable_x64(), jax.numpy_dtype_promotion("standard"):
-            xs = [x.astype(v.dtype) for x, v in zip(self.xs, self.values, strict=True)]
-            try:
-                eps = np.array([_eps(y) for y in self.function.call(xs)])
-            except Exception:  # The function insists on its own dtypes.
-                return []
-            difference = functools.partial(self._difference, xs, leaf, move, eps)
-            return _differences.careful(difference, move.scale, reach, _DOUBLE)
+
+        def widened(fun: Callable[..., Any], *args: Any) -> Any:
+            with jax.enable_x64(), jax.numpy_dtype_promotion("standard"):
+                return fun(
+                    [x.astype(v.dtype) for x, v in zip(self.xs, self.values, strict=True)], *args
+                )
+
+        try:
+            eps = np.array([_eps(y) for y in widened(self.function.call)])
+        except Exception:  # The function insists on its own dtypes.
+            return None
+        return functools.cache(functools.partial(widened, self._difference, leaf, move, eps))
 
     def _mismatch(
-        self, mode: str, leaf: int, move: Direction, out: int, claim: float, found: list[Estimate]
+        self,
+        mode: str,
+        leaf: int,
+        move: Direction,
+        out: int,
+        claim: float,
+        found: list[Estimate] | Patch,
     ) -> str:
         what, weight = self.function.outputs[out], WEIGHT
         if self.weights[out].size > 1 or np.iscomplexobj(self.weights[out]):
@@ -145,7 +173,13 @@ class Comparison:
         entry = move.describe(self.modes.point.names[leaf], self.values[leaf].shape)
         digits = round(-math.log10(self._precision(leaf)[out]) * 0.7)
         verdict = "the function is not finite right beside this point. Move inside its domain."
-        if found:
+        if isinstance(found, Patch):
+            verdict = (
+                f"that is the slope of a branch which ends about {found.width:.0e} from this point. "
+                f"Beyond it, finite differences give {found.slope / weight + 0:.4g}. Let the "
+                "branch hold the function's Taylor series, not just its value."
+            )
+        elif found:
             verdict = (
                 f"finite differences give {found[0].slope / weight + 0:.{digits}g} ± "
                 f"{found[0].error / abs(weight):.1g}. The rule is wrong, unless the function is "
@@ -155,6 +189,10 @@ class Comparison:
             f"{self.function.title(mode)}: the derivative of {what} with respect to {entry} is "
             f"{claim / weight + 0:.{digits}g}, but {verdict}"
         )
+
+
+def _of_output(difference: Difference, out: int) -> Sides:
+    return lambda step: tuple(column[out] for column in difference(step))
 
 
 def _any_fits(estimates: list[Estimate], claim: float, slack: float) -> bool:

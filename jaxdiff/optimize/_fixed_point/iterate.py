@@ -15,7 +15,7 @@ An entry that is zero at the solution has no scale of its own. `_noise` and `_va
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +26,8 @@ from jaxdiff.optimize._vector import Arrays, Space, Vector, each, maximum, minim
 Map = Callable[[Arrays], Arrays]
 
 _MOST_STEPS_PER_REVIEW = 32
-_NOISE_ULPS = 32
+_SHAKES, _SHAKE_ULPS = 4, 4
+_NOISE_ULPS = 32  # A bound on noise is this many times its typical size.
 # Relative to its leaf, an entry this small counts as zero. A source that spreads over a grid leaves
 # ever smaller entries ahead of it, and they would each have to settle in turn.
 _NEGLIGIBLE = 1e-30
@@ -103,13 +104,15 @@ class _Iteration:
         x, window = self.fun(state.x), state.window
         step, size, sizes = x - state.x, abs(x), self._sizes(x)
         noise = maximum(state.noise, sizes * _NEGLIGIBLE)
-        rounding = maximum(self.eps * size, noise / _NOISE_ULPS)
-        allowed = maximum(self.tol * size / float(self.criterion.max_steps), rounding)
-        residual = self._largest(abs(step), maximum(size, noise / self.tol))
-        small = self._all(abs(step) <= maximum(self.tol * size, noise))
+        # An entry that is small by cancellation is judged by its terms, which its noise shows.
+        scale = maximum(size, minimum(state.noise / (self.eps * _NOISE_ULPS), sizes))
+        rounding = maximum(self.eps * size, noise / (2 * _NOISE_ULPS))
+        allowed = maximum(self.tol * scale / float(self.criterion.max_steps), rounding)
+        residual = self._largest(abs(step), maximum(scale, noise / self.tol))
+        excess = self._largest(abs(step), maximum(self.tol * scale, noise))
 
         lead = self._largest(abs(step), allowed)
-        reach = maximum(minimum(allowed * 64, self.tol * size), noise * 2)
+        reach = maximum(minimum(allowed * 64, self.tol * scale), noise * 2)
         stays = self._all(abs(x - window.start) <= reach)
         keep = (state.steps > 0) & stays & ((lead <= 1) | (lead >= window.lead / 4))
         start, first = where(keep, window.start, state.x), where(keep, window.first, step)
@@ -118,14 +121,14 @@ class _Iteration:
         length = jnp.where(keep, window.length, 0) + 1
 
         finite = functools.reduce(jnp.logical_and, (sizes < jnp.inf).parts)
-        success = finite & small & self._all(slowed & (abs(x - start) <= allowed * length))
+        success = finite & (excess <= 1) & self._all(slowed & (abs(x - start) <= allowed * length))
         return _State(
             x=x,
             previous=state.x,
             window=_Window(start, first, slowed, jnp.where(keep, window.lead, lead), length),
             peak=maximum(state.peak, size),
             crossed=state.crossed | (x * each(jnp.sign, state.x) < 0),
-            noise=where(small, state.noise, 0),  # A measure of it holds only while nothing moves.
+            noise=where(excess <= 8, state.noise, 0),  # It holds only while nothing moves.
             residual=jnp.where(finite, residual, jnp.inf),
             success=success,
             running=finite & ~success & (state.steps + 1 < self.limit),
@@ -137,47 +140,49 @@ class _Iteration:
         x, step = state.x, state.x - state.previous
         ceiling = (maximum(self.tol, self.eps * _NOISE_ULPS) * self._sizes(x)).largest()
         close = state.running & self._all(abs(step) <= ceiling)
-        late = state.steps >= _MOST_STEPS_PER_REVIEW
-        noise = minimum(self._noise(state, close, late), ceiling)
+        # Among many entries, a single measure leaves some far too low.
+        noise = minimum(maximum(self._noise(state, close), state.noise * 0.9), ceiling)
 
         # Rounding can sustain a slowly damped oscillation, at many times its own size.
         scale = maximum(abs(x), noise / (self.eps * _NOISE_ULPS))
-        calm = state.running & late & self._all(abs(step) <= scale * self.eps**0.5)
+        calm = state.running & (state.steps >= _MOST_STEPS_PER_REVIEW)
+        calm &= self._all(abs(step) <= scale * self.eps**0.5)
         x = where(calm, x - step / 2, x)
         if not linear:  # A series starts from its first term, and so does not decay to zero.
             x = where(self._vanishes(state, noise), 0, x)
         return state._replace(x=x, noise=noise)
 
-    def _noise(self, state: _State, close: jax.Array, late: jax.Array) -> Vector:
-        """The rounding noise of each entry, which is large if it is a difference of larger terms.
+    def _noise(self, state: _State, wanted: jax.Array) -> Vector:
+        """A bound on each entry's noise, which is large if it is a difference of larger terms.
 
         If those are other entries, a shake of their last bits measures it, over a few steps so that
-        it spreads. If they are constants, `fun` is a staircase: in the middle of the last step,
-        its slope has nothing to do with that from end to end.
+        it spreads. If they are constants, the entry swings on a staircase: in the middle of the
+        last step, the slope of `fun` has nothing to do with that from end to end.
         """
-        x, previous, shakes = state.x, state.previous, 4
-        step = x - previous
+        x, previous = state.x, state.previous
+        step, unit = x - previous, self.eps * _NOISE_ULPS
+        coarse = (abs(step) >= abs(x) * unit) & (abs(step) <= self._sizes(x) * unit)
 
-        def probe(carry: tuple[jax.Array, Vector, Vector, Vector]) -> tuple[jax.Array, ...]:
-            i, last, secant, noise = carry
-            shake = previous * x.noise(state.steps * 8 + i) * (self.eps * _NOISE_ULPS)
-            along = jnp.where(i == shakes, 1, jnp.where(i == shakes + 1, 0.5, 0.5 + 1 / 64))
-            new = self.fun(previous + where(i < shakes, last + shake, step * along)) - x
-            slope = ratio((new - last) * 64, secant)
-            rough = (i == shakes + 2) & (secant != 0) & ((slope < 1 / 8) | (slope > 16))
-            rough &= abs(step) <= self._sizes(x) * (self.eps * _NOISE_ULPS)
-            found = where(i < shakes, abs(new), where(rough, abs(step) * 4, 0))
+        def probe(carry: tuple[jax.Array, Vector, Vector, Vector]) -> tuple[Any, ...]:
+            i, last, following, noise = carry
+            shake = previous * x.noise(state.steps * 8 + i) * (self.eps * _SHAKE_ULPS)
+            along = jnp.where(i == _SHAKES, 1, jnp.where(i == _SHAKES + 1, 0.5, 0.5 + 1 / 16))
+            new = self.fun(previous + where(i < _SHAKES, last + shake, step * along)) - x
+            slope = ratio((new - last) * 16, following)
+            swings = (i == _SHAKES + 2) & coarse & (ratio(following, step) < 0)
+            found = where(swings & ((slope < 1 / 8) | (slope > 4)), abs(step), 0)
+            found = where(i < _SHAKES, abs(new), found) * (_NOISE_ULPS / _SHAKE_ULPS)
             noise = where((found > noise) & (found < jnp.inf), found, noise)
-            return i + 1, new, where(i == shakes, new, secant), noise
+            return i + 1, new, where(i == _SHAKES, new, following), noise
 
-        count, zeros = jnp.where(close, jnp.where(late, shakes + 3, shakes), 0), x.full(0)
-        first = jnp.zeros_like(state.steps), zeros, zeros, zeros
+        count = jnp.where(wanted, jnp.where(self._all(~coarse), _SHAKES, _SHAKES + 3), 0)
+        first = jnp.zeros_like(state.steps), x.full(0), x.full(0), x.full(0)
         return lax.while_loop(lambda carry: carry[0] < count, probe, first)[-1]
 
     def _vanishes(self, state: _State, noise: Vector) -> Vector:
         """The entries that decay for ever, once all others are at rest.
 
-        They must shrink no less at every smaller scale, down to zero itself. Otherwise a small
+        The last step must look the same at every smaller scale, down to zero itself. Otherwise a small
         solution may catch them on the way.
         """
         x, previous = state.x, state.previous
@@ -187,16 +192,15 @@ class _Iteration:
         resting = ~moving | (abs(x) <= self._sizes(x) * _NEGLIGIBLE)
         likely = state.running & self._all(fading | resting) & ~self._all(~fading)
 
-        def descend(carry: tuple[jax.Array, jax.Array, Vector, Vector]) -> tuple[jax.Array, ...]:
-            _, _, point, bound = carry
+        def descend(carry: tuple[jax.Array, jax.Array, Vector, Vector]) -> tuple[Any, ...]:
+            _, _, point, image = carry
             last = self._all(~fading | (abs(point) < self.space.tiny / self.eps))
-            point, bound = (where(last, 0, v / 16) for v in (point, bound))
-            slack = where(last, 0, self.space.tiny * 16 + bound.full(0))
-            found = self.fun(where(fading, point, previous))
-            return self._all(~fading | (abs(found) <= bound + slack)), last, point, bound
+            point, image = (where(last, 0, v / 16) for v in (point, image))
+            slack = (abs(point) + abs(image)) * self.eps**0.5 + self.space.tiny * 16
+            error = abs(self.fun(where(fading, point, previous)) - image)
+            return self._all(~fading | (error <= where(last, 0, slack))), last, point, image
 
-        bound = abs(x) + (abs(x) + abs(previous)) * self.eps**0.5
-        first = likely, jnp.zeros_like(likely), previous, bound
+        first = likely, jnp.zeros_like(likely), previous, x
         return fading & lax.while_loop(lambda carry: carry[0] & ~carry[1], descend, first)[0]
 
     def _sizes(self, x: Vector) -> Vector:
