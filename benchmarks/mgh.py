@@ -2,10 +2,8 @@
 
 From J. J. Moré, B. S. Garbow and K. E. Hillstrom, "Testing unconstrained optimization software",
 ACM Transactions on Mathematical Software 7 (1981), 17-41. `minima` are the published values of the
-sum of squares at the global and the known local minima, to six digits.
-
-These are 24 of the 35. Left out are Jennrich-Sampson, Meyer, Gulf, both Osborne problems, Watson,
-the trigonometric function, Broyden banded, both rank-1 linear problems, and Chebyquad.
+sum of squares at the global and the known local minima, to six digits. These are all 35, in the
+paper's order.
 """
 
 from collections.abc import Callable
@@ -40,6 +38,10 @@ def count(n):
     return jnp.arange(1.0, n + 1)
 
 
+def table(text):
+    return jnp.array([float(word) for word in text.split()])
+
+
 @problem([-1.2, 1])
 def rosenbrock(x):
     return 10 * (x[1] - x[0] ** 2), 1 - x[0]
@@ -66,6 +68,12 @@ def beale(x):
     return [y - x[0] * (1 - x[1] ** i) for i, y in enumerate([1.5, 2.25, 2.625], 1)]
 
 
+@problem([0.3, 0.4], 124.362)
+def jennrich_sampson(x):
+    i = count(10)
+    return [2 + 2 * i - jnp.exp(i * x[0]) - jnp.exp(i * x[1])]
+
+
 @problem([-1, 0, 0])
 def helical_valley(x):
     turns = jnp.arctan(x[1] / x[0]) / (2 * np.pi) + jnp.where(x[0] < 0, 0.5, 0)
@@ -84,6 +92,21 @@ def gaussian(x):
     half = [9, 44, 175, 540, 1295, 2420, 3521]
     y = jnp.array([*half, 3989.0, *half[::-1]]) / 1e4
     return [x[0] * jnp.exp(-x[1] * ((8 - count(15)) / 2 - x[2]) ** 2 / 2) - y]
+
+
+@problem([0.02, 4000, 250], 87.9458)
+def meyer(x):
+    y = table("""
+        34780 28610 23650 19630 16370 13720 11540 9744 8261 7030 6005 5147 4427 3820 3307 2872
+    """)
+    return [x[0] * jnp.exp(x[1] / (45 + 5 * count(16) + x[2])) - y]
+
+
+@problem([5, 2.5, 0.15])
+def gulf(x):
+    t = count(99) / 100
+    y = 25 + (-50 * jnp.log(t)) ** (2 / 3)
+    return [jnp.exp(-(jnp.abs(y - x[1]) ** x[2]) / x[0]) - t]
 
 
 @problem([0, 10, 20])
@@ -122,11 +145,40 @@ def brown_dennis(x):
     return [(x[0] + t * x[1] - jnp.exp(t)) ** 2 + (x[2] + x[3] * jnp.sin(t) - jnp.cos(t)) ** 2]
 
 
+@problem([0.5, 1.5, -1, 0.01, 0.02], 5.46489e-5)
+def osborne_1(x):
+    y = table("""
+        844 908 932 936 925 908 881 850 818 784 751 718 685 658 628 603 580 558 538 522 506 490 478
+        467 457 448 438 431 424 420 414 411 406
+    """)
+    t = 10 * (count(33) - 1)
+    return [y / 1000 - x[0] - x[1] * jnp.exp(-t * x[3]) - x[2] * jnp.exp(-t * x[4])]
+
+
 @problem([1, 2, 1, 1, 1, 1], 0, 5.65565e-3)
 def biggs_exp6(x):
     t = count(13) / 10
     y = jnp.exp(-t) - 5 * jnp.exp(-10 * t) + 3 * jnp.exp(-4 * t)
     return [x[2] * jnp.exp(-t * x[0]) - x[3] * jnp.exp(-t * x[1]) + x[5] * jnp.exp(-t * x[4]) - y]
+
+
+@problem([1.3, 0.65, 0.65, 0.7, 0.6, 3, 5, 7, 2, 4.5, 5.5], 4.01377e-2)
+def osborne_2(x):
+    y = table("""
+        1366 1191 1112 1013 991 885 831 847 786 725 746 679 608 655 616 606 602 626 651 724 649 649
+        694 644 624 661 612 558 533 495 500 423 395 375 372 391 396 405 428 429 523 562 607 653 672
+        708 633 668 645 632 591 559 597 625 739 710 729 720 636 581 428 292 162 98 54
+    """)
+    t = (count(65) - 1) / 10
+    peaks = x[1:4] @ jnp.exp(-x[5:8, None] * (t[None] - x[8:, None]) ** 2)
+    return [y / 1000 - x[0] * jnp.exp(-t * x[4]) - peaks]
+
+
+@problem([0] * 9, 1.39976e-6)
+def watson(x):
+    powers = jnp.vander(count(29) / 29, 9, increasing=True)
+    slopes = powers[:, :-1] @ (count(8) * x[1:])
+    return slopes - (powers @ x) ** 2 - 1, x[0], x[1] - x[0] ** 2 - 1
 
 
 @problem([-1.2, 1] * 5)
@@ -157,6 +209,11 @@ def variably_dimensioned(x):
     return x - 1, total, total**2
 
 
+@problem([0.1] * 10)
+def trigonometric(x):
+    return [10 - jnp.cos(x).sum() + count(10) * (1 - jnp.cos(x)) - jnp.sin(x)]
+
+
 @problem([0.5] * 10, 0, 1)
 def brown_almost_linear(x):
     return x[:-1] + x.sum() - 11, x.prod() - 1
@@ -184,6 +241,30 @@ def broyden_tridiagonal(x):
     return [(3 - 2 * x) * x - padded[:-2] - 2 * padded[2:] + 1]
 
 
+@problem([-1] * 10)
+def broyden_banded(x):
+    band = jnp.tri(10, k=1) - jnp.tri(10, k=-6) - jnp.eye(10)
+    return [x * (2 + 5 * x**2) + 1 - band @ (x * (1 + x))]
+
+
 @problem([1] * 10, 10)
 def linear_full_rank(x):
     return [jnp.pad(x, (0, 10)) - x.sum() / 10 - 1]
+
+
+@problem([1] * 10, 20 * 19 / (2 * 41))
+def linear_rank_1(x):
+    return [count(20) * (count(10) @ x) - 1]
+
+
+@problem([1] * 10, (20**2 + 3 * 20 - 6) / (2 * 37))
+def linear_rank_1_with_zeros(x):
+    return [jnp.pad(count(18), 1) * (count(10)[1:-1] @ x[1:-1]) - 1]
+
+
+@problem(np.arange(1, 9) / 9, 3.51687e-3)
+def chebyquad(x):
+    chebyshev = [jnp.ones(8), 2 * x - 1]
+    for _ in range(7):
+        chebyshev.append(2 * chebyshev[1] * chebyshev[-1] - chebyshev[-2])
+    return [chebyshev[i].mean() + (0 if i % 2 else 1 / (i**2 - 1)) for i in range(1, 9)]

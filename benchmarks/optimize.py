@@ -22,11 +22,12 @@ GTOL, MAX_STEPS = 1e-8, 2000
 
 
 def with_minimize(optimizer):
-    def solver(loss, gtol=GTOL):
+    """`minimize` runs with its default test, which has no tolerance to set."""
+
+    def solver(loss, gtol=None):
         def solve(x):
-            options = {"optimizer": optimizer, "gtol": gtol, "max_steps": MAX_STEPS}
-            result = jd.optimize.minimize(loss, x, **options)
-            return result.params, result.evaluations
+            result = jd.optimize.minimize(loss, x, optimizer=optimizer, max_steps=MAX_STEPS)
+            return result.params, result.evaluations, result.success
 
         return solve
 
@@ -45,7 +46,7 @@ def with_scipy(loss, gtol=GTOL):
                 method="BFGS",
                 options={"gtol": gtol or 1e-5, "maxiter": MAX_STEPS},
             )
-        return result.x, result.nfev
+        return result.x, result.nfev, result.success
 
     return solve
 
@@ -59,7 +60,8 @@ def with_optimistix(loss, gtol=GTOL):
 
     def solve(x):
         result = optimistix.minimise(fun, solver, x, max_steps=10 * MAX_STEPS, throw=False)
-        return result.value, result.stats["num_steps"]
+        success = result.result == optimistix.RESULTS.successful
+        return result.value, result.stats["num_steps"], success
 
     return solve
 
@@ -74,19 +76,38 @@ SOLVERS = {
 }
 
 
+def is_local_minimum(loss, x):
+    """By the dense Hessian: it is positive definite, and Newton's step is negligible."""
+    gradient, hessian = jax.grad(loss)(x), jax.hessian(loss)(x)
+    scale = np.abs(np.diag(hessian)) ** -0.5
+    scaled = scale[:, None] * np.asarray(hessian) * scale
+    if not np.isfinite(scaled).all() or np.linalg.eigvalsh(scaled)[0] < 1e-12:
+        return False
+    return np.linalg.norm(np.linalg.solve(scaled, scale * gradient)) < 1e-5 * np.linalg.norm(
+        x / scale
+    )
+
+
 def problems():
-    """A run is solved if its loss is within 1e-5 of a published minimum, or below 1e-10."""
+    """A run is solved at a published minimum, to 1e-5 or below 1e-10, or at another local one."""
     runs = {name: {} for name in SOLVERS}
+    false = {name: [] for name in SOLVERS}
+    unclaimed = {name: [] for name in SOLVERS}
     for problem in PROBLEMS:
         for name, solver in SOLVERS.items():
             solve = solver(problem.loss)
             for factor in (1, 10):
-                x, evaluations = solve(jnp.asarray(factor * problem.start))
-                value = problem.loss(x)
+                x, evaluations, success = solve(jnp.asarray(factor * problem.start))
+                value, run = problem.loss(x), f"{problem.name} ×{factor}"
                 solved = any(abs(value - m) <= max(1e-5 * m, 1e-10) for m in problem.minima)
-                runs[name][f"{problem.name} ×{factor}"] = int(evaluations) if solved else None
+                with np.errstate(all="ignore"):
+                    solved = solved or is_local_minimum(problem.loss, jnp.asarray(x))
+                runs[name][run] = int(evaluations) if solved else None
+                if solved != bool(success):
+                    (unclaimed if solved else false)[name].append(run)
         jax.clear_caches()
-    print_header("Solver", "Solved", "Evaluations ÷ SciPy's: total", "median", "Not solved")
+    costs = "Evaluations ÷ SciPy's: total", "median"
+    print_header("Solver", "Solved", *costs, "Not solved", "False successes", "False failures")
     reference = runs["SciPy BFGS"]
     for name, counts in runs.items():
         failed = [run for run, count in counts.items() if count is None]
@@ -94,7 +115,8 @@ def problems():
         cost = sum(counts[run] for run in shared) / sum(reference[run] for run in shared)
         median = np.median([counts[run] / reference[run] for run in shared])
         solved = f"{len(counts) - len(failed)} of {len(counts)}"
-        print_row([name, solved, f"{cost:.2f}", f"{median:.2f}", ", ".join(failed)])
+        lists = map(", ".join, (failed, false[name], unclaimed[name]))
+        print_row([name, solved, f"{cost:.2f}", f"{median:.2f}", *lists])
 
 
 def starts():

@@ -69,6 +69,7 @@ def checked_bounds(bounds: Any, params: Any, found: Any) -> tuple[Arrays, Arrays
 
 
 def _side(side: str, prefix: Any, none: float, params: Any, found: Any) -> list[Any]:
+    tree: Any
     given, tree = jax.tree.flatten(prefix, is_leaf=_is_none)
     try:
         subtrees = tree.flatten_up_to(found)

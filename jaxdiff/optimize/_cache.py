@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
-from jaxdiff._core.compat import is_staging, open_jaxpr
+from jaxdiff._core.compat import is_differentiated, is_staging, open_jaxpr, untraced
 from jaxdiff._core.key import TraceCache
 
 # Beside a jaxpr, these hold a derivative rule: a Python object that is new in every trace.
@@ -32,7 +32,10 @@ def run_compiled(
     if is_staging():
         return bound(*operands)
     # Rules compare by identity alone, so they are left out where nothing can differentiate them.
-    rules = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(operands))
+    rules = any(
+        is_differentiated(x) or isinstance(untraced(x), jax.core.Tracer)
+        for x in jax.tree.leaves(operands)
+    )
     key = solve, options, rules, *(_key_of_jaxpr(jaxpr, rules) for jaxpr in jaxprs)
     return _programs.get(key, (), lambda: jax.jit(bound))(*operands)
 

@@ -48,12 +48,12 @@ def with_rule(rule: Rule, result: Arrays, success: jax.Array, operands: Any) -> 
         moving = [p for p in moving if p is not None]
 
         def pullback(fun: Callable[[Any], Arrays], u: Arrays) -> Arrays:
-            return jax.vjp(lambda p: fun(tree.unflatten(replaced(values, chosen, p))), moving)[1](
-                u
-            )[0]
+            return jax.vjp(
+                lambda p: fun(jax.tree.unflatten(tree, replaced(values, chosen, p))), moving
+            )[1](u)[0]
 
         g = list(map(ad.instantiate_zeros, cotangents))
-        exists, fun, u = rule(result, success, tree.unflatten(values), pullback, g)
+        exists, fun, u = rule(result, success, jax.tree.unflatten(tree, values), pullback, g)
         # A NaN in u must reach even an operand that mattered only on the way to the result.
         unknown = _unknown(exists, g, moving, [0 * leaf for leaf in u])
         merged = map(functools.partial(_merge, exists), pullback(fun, u), unknown)
@@ -71,7 +71,7 @@ def constant(result: Arrays, success: jax.Array, *_: Any) -> tuple[jax.Array, An
 def linear_solve(
     operator: Operator, data: Any, b: Arrays, solve: Operator, transposed: Operator | None
 ) -> Arrays:
-    """Solves `operator(data, u) = b` by `solve(data, b)`. JAX can transpose and differentiate it."""
+    """Solves `operator(data, u) = b` by `solve(data, b)`, so that JAX can differentiate it."""
     leaves, tree = jax.tree.flatten(data)
     n, operands = len(leaves), [*leaves, *b]
     # In `shard_map`, JAX's linear solve needs all its operands to vary over the same axes.
@@ -79,7 +79,7 @@ def linear_solve(
 
     def lifted(fun: Operator, v: Arrays) -> Arrays:
         own = list(map(_narrowed, [*varied[:n], *v], axes))
-        return vary_alike(*fun(tree.unflatten(own[:n]), own[n:]), *v)[: len(v)]
+        return vary_alike(*fun(jax.tree.unflatten(tree, own[:n]), own[n:]), *v)[: len(v)]
 
     u = lax.custom_linear_solve(
         functools.partial(lifted, operator),

@@ -64,7 +64,7 @@ def run(
     bar = Progress()
 
     def candidate(run: _Run) -> Point:
-        """A flat spot above a point already seen is no minimum, unless rounding explains the gap."""
+        """A flat spot above an earlier point is no minimum, unless rounding explains the gap."""
         point, best = run.point, run.best
         rounding = 64 * eps * abs(best.value) + eps**0.5 * (start.value - best.value)
         return choose(point.value - best.value <= rounding, point, best)
@@ -175,7 +175,8 @@ def run(
         if axes_of(x) and not all(isinstance(search, BFGSState) for search in _searches(state)):
             raise TypeError(
                 "minimize: optax's line searches cannot solve a separate problem on each shard of "
-                f"{sorted(axes_of(x))}. Use jaxdiff.optimize.bfgs(), or jax.vmap in place of shard_map."
+                f"{sorted(axes_of(x))}. Use jaxdiff.optimize.bfgs(), or jax.vmap in place of "
+                "shard_map."
             ) from error
         raise
     if progress:

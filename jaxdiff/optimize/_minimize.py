@@ -37,22 +37,26 @@ def minimize(
 ) -> MinimizeResult:
     """Minimises `fun(params, *args)` in one compiled loop. It works under `jit` and `vmap`.
 
-    It succeeds only if no entry of the gradient exceeds `gtol`, and otherwise says why it stopped.
-    A step to where the loss or its gradient is not finite is shortened.
+    It succeeds only at a local minimum, and otherwise says why it stopped. When the optimiser is
+    nearly done, Newton steps go on until rounding stops them, so the test does not depend on the
+    units of the loss or of any parameter. A step to where the loss or its gradient is not finite
+    is shortened.
 
-    Like a jitted function, `fun` is traced once for each set of shapes. So pass data that changes
-    in `args`, not by closure. The result is not differentiable: forward mode gives NaN.
+    `params`, `value` and `aux` of the result have implicit derivatives, of any mode and order, in
+    `args`, `bounds` and the values that `fun` closes over. They are NaN if the run failed. Those of
+    `params` are also NaN at a singular Hessian, or a bound that only touches the minimum.
 
     Args:
         fun: The loss. It returns a real scalar, or with `has_aux` a pair `(loss, aux)`.
         params: The start, any pytree. Real and complex leaves are optimised; the rest stay fixed.
         args: A tuple of further arguments. Arrays and Python numbers in it are traced, integers
             too (unlike in `fixed_point`), so let `fun` close over shapes and axes.
+        bounds: A pair `(lower, upper)`. Each is a pytree prefix of `params`, whose leaves are
+            numbers, arrays that broadcast, or None for no bound. The start is moved inside them.
         optimizer: Any optax optimiser, `bfgs()` by default. Reuse one object to compile once.
-        gtol: The largest magnitude allowed in the gradient. The default is the square root of each
-            leaf's precision, 3.5e-4 in float32 and 1.5e-8 in float64. It is made stricter for
-            a loss in small units, and for parameters in large ones.
-        max_steps: The most steps to take.
+        gtol: A test of your own in place of the default: stop as soon as no entry of the gradient
+            exceeds this, apart from those that press on a bound. It takes no Newton steps.
+        max_steps: The most steps of the optimiser. Work with the Hessian is limited to suit.
         has_aux: Whether `fun` also returns auxiliary data.
         progress: Whether to show a progress bar. Without it, the loop never calls the host.
 
@@ -62,7 +66,11 @@ def minimize(
     Examples:
         >>> result = jd.optimize.minimize(lambda x, a: a * x - jnp.log(x), 30.0, args=(4.0,))
         >>> print(f"{result.params:.3f}", result.message)
-        0.250 Converged: the gradient is within the tolerance.
+        0.250 Converged: the point passes the test for a minimum.
+        >>> def nearest(a):
+        ...     return jd.optimize.minimize(lambda x: (x - a) ** 2, 1.0, bounds=(0, None)).params
+        >>> print(jax.vmap(jax.grad(nearest))(jnp.array([-2.0, 2.0])).round(3) + 0)
+        [0. 1.]
     """
     if not callable(fun):
         raise TypeError(f"minimize: `fun` must be a function, got {type(fun).__name__}.")
@@ -83,6 +91,7 @@ def minimize(
 
     found = parameters("minimize", params)
     limits = checked_bounds(bounds, params, found)
+    tree: Any
     start, tree = jax.tree.flatten(_strongly_typed(found))
     # Of the leaves that are held fixed, arrays are traced as those of `args` are.
     fixed = jax.tree.map(lambda x, y: y if x is None else None, found, params, is_leaf=_is_none)
@@ -140,7 +149,7 @@ def _solve(
 
 
 def _strongly_typed(start: Any) -> Any:
-    """A Python scalar takes the precision of the arrays beside it, and then keeps it in the loop."""
+    """A Python scalar takes the precision of the arrays beside it, and keeps it in the loop."""
     with jax.numpy_dtype_promotion("standard"):
         real = jnp.finfo(jnp.result_type(*jax.tree.leaves(start))).dtype
         return jax.tree.map(

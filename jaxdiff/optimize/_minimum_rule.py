@@ -28,7 +28,7 @@ from jaxdiff.optimize._objective import Objective
 from jaxdiff.optimize._parameters import is_parameter
 from jaxdiff.optimize._result import MinimizeResult
 from jaxdiff.optimize._trace import apply, is_traceable
-from jaxdiff.optimize._vector import Arrays, Space, Vector, maximum, where
+from jaxdiff.optimize._vector import Arrays, Space, Vector, loop, maximum, minimum, where
 
 
 class Operands(NamedTuple):
@@ -51,7 +51,7 @@ def with_derivatives(
     result, success = lax.stop_gradient(result), result.success
     x, inputs = result.params, (operands, result.grad, max_steps)
     active = operands.objective(both).box.active(x, result.grad)
-    leaves, tree = jax.tree.flatten(result.state)
+    leaves = jax.tree.leaves(result.state)
     # The state belongs to the path, which has no derivative.
     state = with_rule(
         constant, [jnp.asarray(s) for s in leaves if is_parameter(s)], success & False, operands
@@ -63,7 +63,7 @@ def with_derivatives(
             functools.partial(_of_value, plain, both), [result.value], success, (x, inputs)
         )[0],
         grad=Vector(with_rule(constant, result.grad.parts, success & ~active.any(), operands)),
-        state=tree.unflatten(next(rest) if is_parameter(s) else s for s in leaves),
+        state=jax.tree.map(lambda s: next(rest) if is_parameter(s) else s, result.state),
     )
 
 
@@ -143,12 +143,26 @@ def _solve(
 
     size = b.largest()
     b = b / jnp.where(size == 0, 1, size)
-    found = conjugate_gradients(
-        product, b, 0.0, lambda u: maximum(abs(b), abs(u), eps * eps) * eps, limit
-    )
-    # The true residual is about the relative error, which the condition number sets.
-    solved = found.converged & (abs(product(found.u) - b) <= eps ** (1 / 3)).all()
-    return found.u * size, solved | (size == 0)
+
+    def scale_of(u: Vector) -> Vector:
+        return maximum(abs(b), abs(u), eps * eps)
+
+    # Conjugate gradients can lose the digits of a quiet block while they work on a loud one.
+    def refine(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+        rounds, _, u, wrong = carry
+        found = conjugate_gradients(product, wrong, 0.0, lambda v: scale_of(u + v) * eps, limit)
+        u += found.u
+        residual, terms = b - product(u), maximum(scale_of(u), abs(product(u * u.noise(2))))
+        # The residual is about the relative error, which the condition number sets.
+        solved = (
+            found.converged & (abs(residual) <= minimum(terms * eps**0.5, eps ** (1 / 3))).all()
+        )
+        wrong = where((abs(residual) > terms * eps * 4) & found.converged, residual, 0)
+        return rounds + 1, solved, u, wrong
+
+    first = jnp.zeros_like(size, jnp.int32), size == 0, b.full(0), b
+    _, solved, u, _ = loop(lambda carry: (carry[0] < 3) & (carry[3] != 0).any(), refine, first)
+    return u * size, solved
 
 
 def _regularity(

@@ -322,7 +322,7 @@ class _Model:
         return ratio(self.objective.slope(point), allowed).largest()
 
     def _rounding(self, point: Point) -> tuple[jax.Array, jax.Array]:
-        """The rounding error of the loss, were it a sum of squares, and were its terms to cancel."""
+        """The loss's rounding error, were it a sum of squares, and were its terms to cancel."""
         eps, size = self.objective.eps, jnp.abs(point.value).astype(self.dtype)
         scaled = ratio(point.x, self.scale)
         terms = scaled @ scaled

@@ -17,15 +17,16 @@ class Status(enum.IntEnum):
 
 
 _MESSAGES = {
-    Status.CONVERGED: "Converged: the gradient is within the tolerance.",
+    Status.CONVERGED: "Converged: the point passes the test for a minimum.",
     Status.OUT_OF_STEPS: (
-        "Out of steps before the gradient was within the tolerance. Raise `max_steps`, or start "
-        "again from this point."
+        "Out of steps before a minimum was reached. Raise `max_steps`, start again from this "
+        "point, or pass a `gtol` that is good enough."
     ),
     Status.STALLED: (
-        "Stalled: no step lowers the loss, but the gradient is above the tolerance. If it is "
-        "small, rounding is the limit: raise `gtol` or use float64. If not, the loss has a "
-        "kink, an edge or a wrong gradient here: try jaxdiff.testing.check_grads."
+        "Stalled: no step lowers the loss, but the point fails the test for a minimum. On a "
+        "plateau, start elsewhere. If the gradient is small, noise is the limit: use float64 or "
+        "a larger `gtol`. If not, the loss has a kink, an edge or a wrong gradient here: use "
+        "`bounds`, or try jaxdiff.testing.check_grads."
     ),
     Status.NON_FINITE_START: (
         "Non-finite start: the parameters, the loss or its gradient hold NaN or infinity, so no "
@@ -38,16 +39,17 @@ class MinimizeResult(NamedTuple):
     """The outcome of `minimize`. Under `vmap` every field gains the mapped axis.
 
     Attributes:
-        params: The best finite point, or the start if it was not finite.
+        params: The minimum; after a failure the best finite point, or else the start.
         value: The loss there.
         grad: Its gradient, as `jax.grad` gives it; `None` for a leaf that is held fixed.
         aux: The loss's auxiliary output there, or `None`.
         success: Whether `status` is `Status.CONVERGED`.
         status: Why the run stopped: a `Status`, as an integer array.
         steps: The optimiser's steps.
-        evaluations: How often the loss was evaluated.
+        evaluations: How often the loss was evaluated. Products with the Hessian do not count.
         resets: How often BFGS started its inverse Hessian afresh; 0 for other optimisers.
         state: The optimiser's state after its last step, which need not have ended at `params`.
+            Its derivatives are NaN.
     """
 
     params: Any

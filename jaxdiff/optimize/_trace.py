@@ -5,6 +5,7 @@ from itertools import compress
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import Jaxpr
 
 from jaxdiff._core.compat import open_jaxpr, without_consts
@@ -38,10 +39,8 @@ def apply(jaxpr: Jaxpr, operands: Sequence[Any], x: Sequence[jax.Array]) -> list
     n = len(jaxpr.constvars)
     results = jax.core.eval_jaxpr(jaxpr, operands[:n], *operands[n:], *x)
     return [
-        jax.lax.convert_element_type(y, var.aval.dtype)
-        if var.aval.weak_type
-        else jax.numpy.asarray(y)
-        for y, var in zip(results, jaxpr.outvars, strict=True)
+        jax.lax.convert_element_type(y, y.dtype) if y.weak_type else y
+        for y in map(jnp.asarray, results)
     ]
 
 

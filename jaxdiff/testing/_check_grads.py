@@ -20,7 +20,8 @@ def check_grads(
     Forward and reverse mode are checked, then each mode of each of those, up to `order`. A mode
     that JAX refuses for `fun`, as it does forward mode for a `jax.custom_vjp`, is left out. Each
     entry of the arguments is moved on its own; in large arguments, groups of entries are.
-    The tolerance is relative, and the random weights are the same on every run.
+    The tolerance is relative, and the random weights are the same on every run. A narrow branch,
+    such as a guard for 0/0, must have the derivatives of the function around it.
 
     Args:
         fun: A pure function that is smooth at `args`. It may return any pytree.

@@ -68,7 +68,7 @@ class Comparison:
             lambda: _differences.careful(difference, move.scale, reach, step_eps)
         )
         in_double = functools.cache(
-            lambda: _differences.careful(double(), move.scale, reach, _DOUBLE) if double() else []
+            lambda: _differences.careful(d, move.scale, reach, _DOUBLE) if (d := double()) else []
         )
 
         for out, quick in enumerate(_differences.quick(difference, move.scale, step_eps)):
@@ -175,9 +175,9 @@ class Comparison:
         verdict = "the function is not finite right beside this point. Move inside its domain."
         if isinstance(found, Patch):
             verdict = (
-                f"that is the slope of a branch which ends about {found.width:.0e} from this point. "
-                f"Beyond it, finite differences give {found.slope / weight + 0:.4g}. Let the "
-                "branch hold the function's Taylor series, not just its value."
+                f"that is the slope of a branch which ends about {found.width:.0e} from this "
+                f"point. Beyond it, finite differences give {found.slope / weight + 0:.4g}. Let "
+                "the branch hold the function's Taylor series, not just its value."
             )
         elif found:
             verdict = (

@@ -25,7 +25,7 @@ class FixedPointResult(NamedTuple):
     Attributes:
         value: The last iterate, with the structure of `init`.
         success: Whether the iteration converged. If not, the derivatives of `value` are NaN.
-        residual: The last step's largest change, relative to the size of its leaf. It is infinite
+        residual: The last step's largest change, relative to the size of its entry. It is infinite
             if `value` is not finite, and has zero derivative.
         steps: The number of iterations taken.
     """
@@ -41,13 +41,13 @@ def fixed_point(
 ) -> FixedPointResult:
     """Solves `x = fun(x, *args)` by iteration, and differentiates the solution implicitly.
 
-    Derivatives of any mode and order reach `args` and the values that `fun` closes over, and are
-    zero for `init`. Each costs a linear solve, by an iteration that converges at the rate of the
-    first. Memory does not grow with the number of steps.
+    Derivatives of any mode and order reach `args`, the values that `fun` closes over, and the
+    entries of `init` that `fun` hands on unchanged. Each costs a linear solve, by an iteration that
+    converges at the rate of the first. Memory does not grow with the number of steps.
 
     If the iteration does not converge, `success` is False and derivatives are NaN. They are also
-    NaN if their own solve does not converge. A tangent or cotangent that is exactly zero gives
-    zero in either case, so a failed result can be masked out.
+    NaN if their own solve does not converge. A cotangent that is exactly zero gives zero in either
+    case, so a failed result can be masked out.
 
     Args:
         fun: A pure function whose iterates converge. It returns the structure, shapes and dtypes
@@ -57,10 +57,11 @@ def fixed_point(
         *args: Further arguments of `fun`. Arrays and Python floats among their leaves are traced.
             Any other leaf, such as an integer, a string or a function, is passed as it is, and so
             are the Python numbers in an Equinox module.
-        tol: The error to aim for, relative to the largest entry of each leaf. The default is
-            `eps ** 0.75` for the leaf's dtype: 6e-6 in float32, 2e-12 in float64.
+        tol: The iteration stops when `max_steps` more steps would move no entry by more than this,
+            relative to its own size, or when only rounding is left. The default is `eps ** 0.75`
+            for the leaf's dtype: 6e-6 in float32, 2e-12 in float64.
         max_steps: The most iterations, for the solution and for each linear solve. A contraction
-            of rate `r` needs about `log(tol) / log(r)`.
+            of rate `r` needs about `log(eps) / log(r)` at the default `tol`.
 
     Returns:
         A `FixedPointResult`: `value`, `success`, `residual` and `steps`.

@@ -9,7 +9,7 @@ travels or its steps still shrink. It has converged when, for every entry on its
 - the mean step in the window is a rounding error, or too small to add up to the tolerance in
   `max_steps` more. So no slower mode hides beneath the leading one.
 
-An entry that is zero at the solution has no scale of its own. `_noise` and `_vanishes` deal with it.
+An entry that is zero at the solution has no scale of its own: see `_noise` and `_vanishes`.
 """
 
 import dataclasses
@@ -182,8 +182,8 @@ class _Iteration:
     def _vanishes(self, state: _State, noise: Vector) -> Vector:
         """The entries that decay for ever, once all others are at rest.
 
-        The last step must look the same at every smaller scale, down to zero itself. Otherwise a small
-        solution may catch them on the way.
+        The last step must look the same at every smaller scale, down to zero itself. Otherwise a
+        small solution may catch them on the way.
         """
         x, previous = state.x, state.previous
         moving = abs(x - previous) > maximum(self.tol * abs(x), noise)

@@ -30,7 +30,8 @@ def trace_step(fun: Callable[..., Any], init: Any, args: tuple[Any, ...]) -> tup
                 f"fixed_point: `fun` returns the structure {structure}, but `init` has {tree}. "
                 "Return the next iterate alone, in the same containers."
             )
-        return tree.unflatten(vary_alike(*map(_checked_result, names, x, results), *x)[: len(x)])
+        results = vary_alike(*map(_checked_result, names, x, results), *x)[: len(x)]
+        return jax.tree.unflatten(tree, results)
 
     # A leaf's new type can change that of the next, so in the worst case they settle one by one.
     for _ in range(len(x) + 2):
