@@ -49,6 +49,7 @@ class _Search(NamedTuple):
     running: jax.Array
     t: jax.Array  # The multiple of Newton's step to try.
     curvature: jax.Array  # What the last trial measured.
+    rose: jax.Array
     found: jax.Array
     final: jax.Array  # Whether the step was so short and so exact that another can gain nothing.
 
@@ -185,6 +186,9 @@ class _Model:
             # A fall that the slope cannot account for may be noise.
             least, most = map(jnp.maximum, (tight, loose), self._rounding(new))
             fell = (fall > most) | ((fall > least) & (fall / self.unit <= -2 * before * self.unit))
+            # A bend in a valley allows only short steps. Their fall counts if the slopes foretell it.
+            foretold = -(before + after) / 2 * self.unit * self.unit
+            fell |= old.rose & (fall > least / 64) & (jnp.abs(fall - foretold) <= 0.1 * fall)
             # The step leans against the noise at the start, which therefore looks like curvature.
             modelled = resolved & (curvature <= 1.15 * solution.curvature)
             turned = (modelled & (jnp.abs(left) <= 0.4)) | (left >= 16)
@@ -200,7 +204,16 @@ class _Model:
 
             found = old.found | good
             further = (t >= 1) & (t < 4096) & level & (after <= 0.1 * before)
-            nearer = ~found & (before != 0) & (t > 1e-9) & (~level | (t > 1 / 32))
+            nearer = (
+                ~found
+                & (before != 0)
+                & (t > 1e-9)
+                & (
+                    ~level
+                    | (t > 1 / 32)
+                    | (old.rose & (-before * self.unit * self.unit > least / 16))
+                )
+            )
             following = jnp.where(further, jnp.where(found, 2 * t, 4 * t), jnp.minimum(t, 1) / 4)
             secant = good & steady & ~old.found & (left < 1) & (jnp.abs(left) > 0.1)
             following = jnp.where(secant, t / (1 - left), following)
@@ -210,12 +223,15 @@ class _Model:
                 running=jnp.where(to_zero, ~good, further | nearer | secant),
                 t=jnp.where(to_zero, t, following),
                 curvature=jnp.where(to_zero, old.curvature, curvature),
+                rose=old.rose | (~level & ~to_zero),
                 found=found,
                 final=jnp.where(good, final, old.final),
             )
 
         one, no = jnp.ones((), self.dtype), self.zero > 0
-        first = _Search(start, self.zero, wanted & (step != 0).any(), one, one * jnp.nan, no, no)
+        first = _Search(
+            start, self.zero, wanted & (step != 0).any(), one, one * jnp.nan, no, no, no
+        )
         return loop(lambda search: search.running, trial, first)
 
     def examine(self, solution: Solution, wanted: jax.Array) -> tuple[_Ray, jax.Array]:
