@@ -28,7 +28,7 @@ from jaxdiff.optimize._objective import Objective
 from jaxdiff.optimize._parameters import is_parameter
 from jaxdiff.optimize._result import MinimizeResult
 from jaxdiff.optimize._trace import apply, is_traceable
-from jaxdiff.optimize._vector import Arrays, Space, Vector, loop, maximum, minimum, where
+from jaxdiff.optimize._vector import Arrays, Space, Vector, loop, maximum, where
 
 
 class Operands(NamedTuple):
@@ -112,7 +112,7 @@ def _of_minimiser(
         point = _on_bounds(objective.box, x, active, grad)
         return where(active, point, -objective.at(point).grad).parts
 
-    if not is_traceable(lambda g: (pullback(residual, g), objective.linearised(x)[1](x)), g):
+    if not (objective.has_hessian(x) and is_traceable(functools.partial(pullback, residual), g)):
         return constant(parts, success & False)
 
     limit = jnp.where(success, step_limit(x, 10 * jnp.clip(max_steps, 100, 2**27)), 0)
@@ -153,10 +153,8 @@ def _solve(
         found = conjugate_gradients(product, wrong, 0.0, lambda v: scale_of(u + v) * eps, limit)
         u += found.u
         residual, terms = b - product(u), maximum(scale_of(u), abs(product(u * u.noise(2))))
-        # The residual is about the relative error, which the condition number sets.
-        solved = (
-            found.converged & (abs(residual) <= minimum(terms * eps**0.5, eps ** (1 / 3))).all()
-        )
+        # Each of these terms is about the relative error, which the condition number sets.
+        solved = found.converged & (abs(residual) + abs(u) * eps <= eps ** (1 / 3)).all()
         wrong = where((abs(residual) > terms * eps * 4) & found.converged, residual, 0)
         return rounds + 1, solved, u, wrong
 

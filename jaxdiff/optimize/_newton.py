@@ -13,7 +13,6 @@ import jax.numpy as jnp
 
 from jaxdiff.optimize._hessian import Solution, conjugate_gradients, equilibrate, step_limit
 from jaxdiff.optimize._objective import Objective, Point
-from jaxdiff.optimize._trace import is_traceable
 from jaxdiff.optimize._vector import Vector, choose, loop, maximum, ratio, where
 
 _MOST_ITERATIONS = 16  # Then the optimiser has another turn.
@@ -49,7 +48,7 @@ class _Search(NamedTuple):
     running: jax.Array
     t: jax.Array  # The multiple of Newton's step to try.
     curvature: jax.Array  # What the last trial measured.
-    rose: jax.Array
+    overshot: jax.Array
     found: jax.Array
     final: jax.Array  # Whether the step was so short and so exact that another can gain nothing.
 
@@ -70,7 +69,7 @@ def finish(
     budget: jax.Array,
 ) -> Outcome:
     """Takes Newton steps from `point` if `wanted`, and begins none after `budget` products."""
-    has_hessian = is_traceable(lambda x: objective.linearised(x)[1](x), point.x)
+    has_hessian = objective.has_hessian(point.x)
     limit = step_limit(point.x, jnp.maximum(max_steps, 100))
 
     def iterate(state: _State) -> _State:
@@ -167,7 +166,8 @@ class _Model:
         step = where(self.binding, self.diagonal_step, u * self.unit * self.solved)
         resolved = jnp.abs(solution.curvature) >= u @ (u * self.precision)
         convex = solution.curvature >= 0
-        short = (abs(step) <= self.terms * self.scale * self.scale * self.eps**0.75).all()
+        relative = ratio(abs(step), self.terms * self.scale * self.scale + abs(step))
+        short = (relative <= self.eps**0.75).all()
         # A minimum at zero has no last digit to reach, so the first trial goes straight there.
         fading = abs(start.x + step) < abs(start.x) * 0.9
         fading &= abs(start.x) < self.history.peak / 16
@@ -183,17 +183,24 @@ class _Model:
             fall = jnp.where(new.finite, old.point.value - new.value, -jnp.inf).astype(self.dtype)
             level = fall >= -slack
 
-            # A fall that the slope cannot account for may be noise.
+            # The loss falls, by no more than the slope can account for.
             least, most = map(jnp.maximum, (tight, loose), self._rounding(new))
             fell = (fall > most) | ((fall > least) & (fall / self.unit <= -2 * before * self.unit))
-            # A bend in a valley allows only short steps. Their fall counts if the slopes foretell it.
-            foretold = -(before + after) / 2 * self.unit * self.unit
-            fell |= old.rose & (fall > least / 64) & (jnp.abs(fall - foretold) <= 0.1 * fall)
-            # The step leans against the noise at the start, which therefore looks like curvature.
-            modelled = resolved & (curvature <= 1.15 * solution.curvature)
-            turned = (modelled & (jnp.abs(left) <= 0.4)) | (left >= 16)
+            # The gradient halves for the entry that is furthest from rest.
             sharper = (self.error > 1) & (self._backward_error(new) <= self.error / 2)
             sharper &= convex & (t <= 1)
+            # The slope vanishes as the model says, or grows as it does off a plateau. The step
+            # leans against the noise at the start, which therefore looks like more curvature.
+            modelled = resolved & (curvature <= 1.25 * solution.curvature)
+            turned = (modelled & (jnp.abs(left) <= 0.4)) | (left >= 16)
+            # It vanishes for the entries that move most, which the others' noise may drown.
+            quiet = where(relative > relative.largest() / 8, move, 0)
+            early, late = (start.grad / self.unit) @ quiet, (new.grad / self.unit) @ quiet
+            turned |= resolved & (t == 1) & (early > 0.1 * before) & (jnp.abs(late) < -0.1 * early)
+            # It stays as it was, along a valley whose bend has turned back a longer step.
+            bent = old.overshot & (relative * t > self.eps * 256).any()
+            turned |= bent & (jnp.abs(1 - left) <= 0.1)
+            # Two trials measure the same curvature.
             steady = jnp.abs(curvature - old.curvature) <= 0.1 * jnp.abs(curvature)
             steady &= resolved | ((curvature > 0) & (curvature <= 4 * solution.curvature))
             steady &= jnp.where(t < 1, jnp.abs(1 - left) >= 0.1 * t, left <= 0.9)
@@ -204,18 +211,10 @@ class _Model:
 
             found = old.found | good
             further = (t >= 1) & (t < 4096) & level & (after <= 0.1 * before)
-            nearer = (
-                ~found
-                & (before != 0)
-                & (t > 1e-9)
-                & (
-                    ~level
-                    | (t > 1 / 32)
-                    | (old.rose & (-before * self.unit * self.unit > least / 16))
-                )
-            )
-            following = jnp.where(further, jnp.where(found, 2 * t, 4 * t), jnp.minimum(t, 1) / 4)
+            nearer = ~level | (t > 1 / 32) | (bent & (left < 0.9))
+            nearer &= ~found & (before != 0) & (t > 1e-9)
             secant = good & steady & ~old.found & (left < 1) & (jnp.abs(left) > 0.1)
+            following = jnp.where(further, jnp.where(found, 2 * t, 4 * t), jnp.minimum(t, 1) / 4)
             following = jnp.where(secant, t / (1 - left), following)
             return _Search(
                 point=choose(good, new, old.point),
@@ -223,7 +222,7 @@ class _Model:
                 running=jnp.where(to_zero, ~good, further | nearer | secant),
                 t=jnp.where(to_zero, t, following),
                 curvature=jnp.where(to_zero, old.curvature, curvature),
-                rose=old.rose | (~level & ~to_zero),
+                overshot=old.overshot | (~to_zero & (t <= 1) & (~level | (left < -4))),
                 found=found,
                 final=jnp.where(good, final, old.final),
             )
@@ -238,16 +237,16 @@ class _Model:
         """Returns a lower point if it finds one, and otherwise whether this is a minimum.
 
         It looks both ways along the direction of least curvature, unless that is positive, and
-        then along the entries that have no curvature at all.
+        then along the entries whose curvature vanishes here.
         """
-        stationary, shakes = self._is_stationary(wanted)
+        stationary, degenerate, shakes = self._shake(wanted)
         x, indefinite = self.point.x, solution.indefinite
         least = where(indefinite, solution.direction, solution.u) * self.solved
         held_back = solution.u * self.shift
         flat = (indefinite | (held_back @ held_back > 1e-3) | ~self.exact) & (least != 0).any()
         stretch = jnp.where((x != 0).any(), x.largest(), 1) / least.largest()
         curvature = jnp.where(indefinite, solution.direction_curvature * stretch * stretch, 0)
-        dead = self.free & (self.scale == 0) & ~self.history.frozen
+        dead = self.free & ((self.scale == 0) | degenerate) & ~self.history.frozen
         noise = x.noise(1)
         across = where(dead, where(noise * self.slope > 0, -noise, noise) * self.length, 0)
 
@@ -297,29 +296,36 @@ class _Model:
         one = jnp.ones((), self.dtype)
         return loop(lambda carry: carry[0], trial, (wanted, one, 0 * one, jnp.inf * one, ray))[-1]
 
-    def _is_stationary(self, wanted: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Whether the gradient of every entry is a rounding error, and the evaluations that took.
+    def _shake(self, wanted: jax.Array) -> tuple[jax.Array, Vector, jax.Array]:
+        """Whether the gradient is a rounding error, the degenerate entries, and the evaluations.
 
-        It is if it is small beside its terms. An entry at zero, or one on which the loss depends
-        only by rounding, has no such terms. Its gradient must instead be erratic, or unchanged,
-        under a slight shake. One at a kink is erratic too, but promises a gain that would show.
+        It is if it is within the rounding of its terms. A noisy loss, an entry at zero, or one that
+        matters only by rounding, leaves more. That must be erratic, or unchanged, under a slight
+        shake. The gradient at a kink is erratic too, but large, and promises a visible gain.
+
+        A first, harder shake finds the entries that are far more curved nearby, as x³ is at 0.
         """
         start, size = self.point, abs(self.slope)
-        small = size <= self.terms * self.eps**0.5
-        amplitude = abs(start.x) * self.eps * 16 + abs(self.diagonal_step) / 1024
+        small = size <= self.terms * self.eps * 64
+        hard = self.eps ** (1 / 3)
+        slight = abs(start.x) * self.eps * 16 + abs(self.diagonal_step) / 1024
 
         def shake(carry: tuple[Any, ...]) -> tuple[Any, ...]:
-            i, most, same = carry
-            new = self.objective.near(start.x + amplitude * amplitude.noise(i))
-            change = abs(new.grad - start.grad)
-            return i + 1, maximum(most, change), where(change <= size * 1e-5, same + 1, same)
+            i, far, most, same = carry
+            move = where(i == 0, start.x * hard, slight) * slight.noise(i)
+            change = abs(self.objective.near(start.x + move).grad - start.grad)
+            counted = maximum(most, change), where(change <= size * 1e-5, same + 1, same)
+            return i + 1, *choose(i == 0, (change, most, same), (far, *counted))
 
-        count, zeros = jnp.where(wanted & ~small.all(), _SHAKES, self.zero), size.full(0)
-        _, most, same = loop(lambda carry: carry[0] < count, shake, (self.zero, zeros, zeros))
+        count = jnp.where(wanted, jnp.where(small.all(), 1, 1 + _SHAKES), self.zero)
+        first = self.zero, size.full(0), size.full(0), size.full(0)
+        _, far, most, same = loop(lambda carry: carry[0] < count, shake, first)
         gain = size * maximum(abs(start.x), abs(self.diagonal_step))
-        erratic = (size <= most * 4) & (gain <= self._rounding(start)[0])
+        slim = (size <= self.terms * self.eps**0.5) | (gain <= self._rounding(start)[0])
+        erratic = (size <= most * 4) & slim
         unchanged = (same >= _SHAKES / 2) & (self.scale > 0) & self.exact
-        return (small | erratic | unchanged).all(), count
+        degenerate = (far > self.terms * hard * 16) & (abs(start.x) * hard > slight)
+        return (small | erratic | unchanged).all(), degenerate, count
 
     def _product(self, v: Vector) -> Vector:
         def difference(carry: tuple[jax.Array, Vector]) -> tuple[jax.Array, Vector]:

@@ -11,7 +11,7 @@ from jaxdiff._sharding import vary_over
 from jaxdiff.optimize._bounds import Box
 from jaxdiff.optimize._parameters import conjugate
 from jaxdiff.optimize._shards import axes_of
-from jaxdiff.optimize._trace import apply
+from jaxdiff.optimize._trace import apply, is_traceable
 from jaxdiff.optimize._vector import Space, Vector
 
 
@@ -73,3 +73,9 @@ class Objective(NamedTuple):
         It is reverse mode twice, which a loss that holds a `jax.custom_vjp` supports too.
         """
         return jax.vjp(lambda x: self.at(x).grad, x)
+
+    def has_hessian(self, x: Vector) -> bool:
+        def product(operands: list[Any], x: Vector) -> tuple[Vector]:
+            return self._replace(operands=operands).linearised(x)[1](x)
+
+        return is_traceable(product, self.operands, x, closed=True)

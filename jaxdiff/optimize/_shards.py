@@ -9,8 +9,7 @@ from typing import Any
 
 import jax
 
-from jaxdiff._core.compat import P, checks_vma
-from jaxdiff._core.ir import Program, all_steps
+from jaxdiff._core.compat import checks_vma
 from jaxdiff._sharding import manual_axes, vary_over, varying_axes
 
 Axes = frozenset[str]
@@ -24,20 +23,22 @@ def axes_of(tree: Any) -> Axes:
 
 def separate_axes(op: str, loss: Callable[[Any], jax.Array], params: Any, *others: Any) -> Axes:
     """The axes over which the loss, its parameters or `others` vary. It may not talk over them."""
-    if not (manual_axes() and checks_vma()):
+    if not manual_axes():
         return frozenset()
     (value,) = jax.make_jaxpr(loss)(params).out_avals
     axes = axes_of((params, others)) | value.manual_axis_type.varying
-    if not axes:
+    # Without `check_vma` no type says what varies, so anything may.
+    suspects = axes if checks_vma() else frozenset(manual_axes())
+    if not suspects:
         return axes
     program = jax.make_jaxpr(jax.value_and_grad(loss))(vary_over(axes, params))
-    for step in all_steps(Program.of(program)):
-        shared = axes.intersection(getattr(effect, "name", None) for effect in step.eqn.effects)
-        if shared and step.primitive is not P.axis_index and not step.control:
+    for eqn in (eqn for scope in scopes(Scope.of(program)) for eqn in scope.jaxpr.eqns):
+        shared = suspects.intersection(getattr(effect, "name", None) for effect in eqn.effects)
+        if shared and eqn.primitive.name != "axis_index" and not any(True for _ in subjaxprs(eqn)):
             raise ValueError(
-                f"{op}: the problem differs between the shards of {sorted(shared)}, so each would "
-                f"take its own steps, but the loss joins them with {step.primitive.name}. For one "
-                "problem, keep shard_map inside the loss and optimise outside it. For separate "
+                f"{op}: the problem may differ between the shards of {sorted(shared)}, so each "
+                f"would take its own steps, but the loss joins them with {eqn.primitive.name}. For "
+                "one problem, keep shard_map inside the loss and optimise outside it. For separate "
                 "problems, use jax.vmap, or a loss with no collective (masked.apply has one)."
             )
     return axes

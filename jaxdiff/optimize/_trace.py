@@ -44,10 +44,14 @@ def apply(jaxpr: Jaxpr, operands: Sequence[Any], x: Sequence[jax.Array]) -> list
     ]
 
 
-def is_traceable(fun: Callable[..., Any], *args: Any) -> bool:
-    """Whether JAX has every rule that the derivatives taken in `fun` need."""
+def is_traceable(fun: Callable[..., Any], *args: Any, closed: bool = False) -> bool:
+    """Whether JAX has every rule that the derivatives taken in `fun` need.
+
+    A rule that is first traced now may close over a value of a trace that has ended. Older JAX lets
+    that pass, but it shows if `fun` is `closed`: if it has no traced value but `args`.
+    """
     try:
-        jax.eval_shape(lambda *args: fun(*args), *args)
+        _, consts = open_jaxpr(jax.make_jaxpr(lambda *args: fun(*args))(*args))
     except Exception:  # Each primitive fails in its own way, many with a bare assertion.
         return False
-    return True
+    return not (closed and any(isinstance(x, jax.core.Tracer) for x in consts))

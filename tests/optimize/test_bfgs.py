@@ -1,6 +1,7 @@
 import collections
 import dataclasses
 import functools
+from pathlib import Path
 
 import equinox as eqx
 import jax
@@ -157,6 +158,26 @@ def test_a_saved_state_continues_exactly(tmp_path):
         x, state = jd.to_device(jax.tree.unflatten(tree, list(saved.values())))
     resumed, unbroken = run(bfgs(), rosenbrock, x, 8, state), run(bfgs(), rosenbrock, START, 15)
     jax.tree.map(assert_array_equal, resumed, unbroken)
+
+
+def test_a_state_saved_by_the_first_release_continues():
+    """The file holds the run of 0.1.0 after six steps, and after four more."""
+
+    def loss(p):
+        return rosenbrock(p["x"]) + jd.squared_norm(p["z"] ** 2 - 2j)
+
+    like = {"x": np.zeros(3), "z": np.zeros(1, complex)}
+    paths, tree = jax.tree.flatten_with_path((like, bfgs().init(like)))
+    with np.load(Path(__file__).with_name("bfgs_state_0_1_0.npz")) as file:
+        assert len(file) == 2 * len(paths)
+        saved, later = (
+            jax.tree.unflatten(tree, [file[when + jax.tree_util.keystr(p)] for p, _ in paths])
+            for when in ("saved", "later")
+        )
+    params, state = run(bfgs(), loss, saved[0], 4, jd.to_device(saved[1]))
+    jax.tree.map(functools.partial(assert_allclose, rtol=1e-7), (params, state), later)
+    params, _ = run(bfgs(), loss, params, 60, state)
+    assert_allclose(np.hstack([params["x"], params["z"]]), [1, 1, 1, 1 + 1j], atol=1e-9)
 
 
 def test_the_format_of_the_state():

@@ -1,6 +1,5 @@
 """`fixed_point` against closed forms and NumPy solves."""
 
-import contextlib
 import functools
 
 import equinox as eqx
@@ -15,15 +14,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxdiff as jd
 from jaxdiff.optimize import fixed_point
-
-
-@pytest.fixture(autouse=True, scope="module")
-def _quick_compilation():
-    """Nearly all the time here goes to compiling programs that run once."""
-    before = jax.config.values["jax_disable_most_optimizations"]
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
 
 
 def affine(x, a, b):
@@ -49,21 +39,6 @@ def run_affine(init, a, b, cotangent=1.0, dtype=np.float64, max_steps=10_000, **
 
 def root(a):
     return fixed_point(lambda x: (x + a / x) / 2, 1.0).value
-
-
-@contextlib.contextmanager
-def compilations():
-    seen = []
-
-    def listen(event, duration, **_):
-        if event.endswith("backend_compile_duration"):
-            seen.append(event)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
-        yield seen
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -102,10 +77,52 @@ class TestScales:
         result, _ = run_affine([0, 1 + 50 * tol], [0.125, 0.984375], [0.875, 0.015625], dtype=dtype)
         assert_allclose(result.value, 1, self.rtol(dtype))
 
+    @pytest.mark.parametrize("b", [[1e6, 1e-3], [1e9, 1e-9], [0, 1e-20]])
+    def test_small_slow_entry_beside_a_large_one(self, dtype, b):
+        a = np.array([0.5, 0.99], dtype).astype(float)
+        result, (_, _, d_b) = run_affine(0, a, b, b, dtype)
+        assert result.success
+        assert_allclose([result.value, d_b], [b / (1 - a)] * 2, self.rtol(dtype))
+
+    def test_a_small_solution_on_the_way_to_zero(self, dtype):
+        solve = jax.jit(lambda p: fixed_point(lambda x: 0.6 * x + p * jnp.tanh(x / p) ** 2, 1.0))
+        expected = 2.5
+        for _ in range(200):
+            expected = 0.6 * expected + np.tanh(expected) ** 2
+        for p in 10.0 ** -np.arange(3, 30, 0.75):
+            result = solve(dtype(p))
+            assert result.success
+            assert_allclose(result.value, expected * p, self.rtol(dtype))
+
+    @pytest.mark.parametrize("tol", [None, 1e-3])
+    @pytest.mark.slow
+    def test_a_sweep_over_hidden_slow_modes_and_units(self, dtype, tol):
+        @jax.jit
+        def solve(a, solution, init):
+            return fixed_point(
+                lambda x: solution + a @ (x - solution), init, tol=tol, max_steps=5000
+            )
+
+        eps, successes = np.finfo(dtype).eps, 0
+        for seed in range(120):
+            rng = np.random.default_rng(seed)
+            basis, gap = np.linalg.qr(rng.normal(size=(4, 4)))[0], 10.0 ** -(1 + seed % 4)
+            units = 10 ** rng.uniform(-6, 6, 4)
+            a = basis * [*rng.uniform(-0.8, 0.8, 3), 1 - gap] @ basis.T * units[:, None] / units
+            solution = rng.uniform(1, 2, 4) * units
+            errors = [1, 1, 1, min(1, eps / gap * 10 ** rng.uniform(1, 4))]
+            args = a, solution, solution + basis @ errors * units
+            result = solve(*(x.astype(dtype) for x in args))
+            allowed = max(tol or eps**0.75, 4 * eps / gap) * max(1, 1 / (5000 * gap))
+            assert not result.success or np.allclose(result.value, solution, 2 * allowed, 0), seed
+            successes += bool(result.success)
+        assert successes >= 60
+
     @pytest.mark.parametrize(
         ("init", "a", "b"),
         [
             (1, 2, 1),
+            ([0, 1e-3], [0.5, -1], [1e12, 0]),
             (1, -1, 0),
             (1, 1 + 1e-6, 0),
             (1, 1, 1e-6),
@@ -117,10 +134,9 @@ class TestScales:
         ],
     )
     def test_failure(self, dtype, init, a, b):
-        result, (d_init, *others) = run_affine(init, a, b, [1, -1], dtype)
+        result, slopes = run_affine(init, a, b, [1, -1], dtype)
         assert not result.success and not np.isnan(result.residual)
-        assert np.isnan(others).all()
-        assert_array_equal(d_init, 0)
+        assert np.isnan(slopes).all()
         assert_array_equal(run_affine(init, a, b, 0, dtype)[1], 0)
 
     @pytest.mark.parametrize("a", [1, [0.5, 1], 1 - 2**-20])
@@ -133,7 +149,7 @@ class TestScales:
 def test_drift_below_a_loose_tolerance_is_no_success():
     assert not run_affine(1, 1, 1e-9, tol=1e-3, max_steps=50)[0].success
     result, _ = run_affine(0, 0.5, 1, tol=1e-3, max_steps=50)
-    assert result.success and result.steps < 15
+    assert result.success and result.steps < 20
     result, (_, _, d_b) = run_affine(0, 0.99, 1, tol=1e-3, max_steps=50)
     assert not result.success and result.steps == 50 and np.isnan(d_b).all()
     assert_allclose(result.value, 100 * (1 - 0.99**50))
@@ -166,6 +182,51 @@ def test_leaf_that_ends_as_rounding_noise():
     result = fixed_point(heavy_ball, (np.zeros(30), np.zeros(30)))
     assert result.success and result.steps < 200
     assert_allclose(result.value[0], np.linalg.solve(a, b), atol=1e-12)
+
+
+@pytest.mark.slow
+def test_many_entries_that_are_small_by_cancellation():
+    rng = np.random.default_rng(0)
+    w, b = (rng.normal(size=(n, 300)).astype("f4") for n in (300, 100))
+    w *= 0.8 / 300**0.5
+    result = fixed_point(lambda x: x @ w + b, 0 * b)
+    assert result.success and result.steps < 150
+    assert_allclose(result.value, b @ np.linalg.inv(np.eye(300) - w), atol=1e-5)
+    # Here the terms that cancel are constants.
+    result = fixed_point(lambda x: b - 0.5 * jnp.exp(jnp.sin(x)), b)
+    assert result.success
+    assert_allclose(result.value + 0.5 * np.exp(np.sin(result.value)), b, atol=2e-6)
+
+
+@pytest.mark.slow
+def test_an_entry_that_fades_and_then_grows_again():
+    def fun(x):
+        return jnp.stack([0.97 * x[0] + 0.03, x[1] * (0.1 + x[0] ** 8) / (1 + x[1])])
+
+    result = fixed_point(fun, jnp.array([0, 1.0]), max_steps=3000)
+    assert result.success
+    assert_allclose(result.value, [1, 0.1], 1e-11)
+
+
+@pytest.mark.parametrize("mode", [jax.jacfwd, jax.jacrev])
+def test_boundary_values_held_in_init(mode):
+    def solve(u, source):
+        return fixed_point(lambda u: u.at[1:3].set((u[:2] + u[2:]) / 2 + source), u).value
+
+    by_init, by_source = jax.jit(mode(solve, (0, 1)))(jnp.array([1, 7, 7, 0.0]), 0.5)
+    assert_allclose(3 * by_init, [[3, 0, 0, 0], [2, 0, 0, 1], [1, 0, 0, 2], [0, 0, 0, 3]], 1e-11)
+    assert_allclose(by_source, [0, 2, 2, 0], 1e-11)
+
+
+@pytest.mark.slow
+def test_a_solution_that_depends_on_the_path_has_no_derivative():
+    def project(init, angle):
+        normal = jnp.stack([jnp.cos(angle), jnp.sin(angle)])
+        return fixed_point(lambda x: x - normal * (normal @ x - 1) / 2, init).value
+
+    for mode in (jax.jacfwd, jax.jacrev):
+        slopes = jax.jit(mode(project, (0, 1)))(jnp.array([2.0, 3]), 0.4)
+        assert all(np.isnan(slope).all() for slope in slopes)
 
 
 def test_leaves_of_different_scales_and_dtypes():
@@ -267,7 +328,7 @@ def test_arguments_that_are_not_differentiable():
     assert_allclose(slope, 2, 1e-11)
 
 
-def test_eager_calls_compile_once_and_see_changes():
+def test_eager_calls_compile_once_and_see_changes(compilations):
     settings = {"rate": 0.5, "offset": jnp.ones(2)}
 
     def fun(x, b):

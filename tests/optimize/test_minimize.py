@@ -109,8 +109,8 @@ def test_each_member_of_a_batch_has_its_own_status():
 @pytest.mark.parametrize("scale", [1e-30, 1e-12, 1e6])
 def test_the_units_of_the_loss_fake_no_success(scale):
     result = minimize(rosenbrock, START, args=(scale,))
-    assert_allclose(result.params, 1, atol=1e-5)
-    assert result.success or (scale > 1 and result.status == Status.STALLED)
+    assert result.success
+    assert_allclose(result.params, 1, atol=1e-11)
 
 
 @pytest.mark.parametrize(
@@ -137,7 +137,7 @@ def test_no_false_success(loss):
 
 
 @pytest.mark.slow
-def test_a_warm_start_succeeds_and_a_stall_in_small_units_does_not():
+def test_a_warm_start_and_a_loss_too_small_for_the_optimiser():
     matrix, y = np.random.default_rng(0).normal(size=(2, 40, 5)).astype("f4")
 
     def loss(x):
@@ -147,7 +147,8 @@ def test_a_warm_start_succeeds_and_a_stall_in_small_units_does_not():
     result = minimize(loss, best)
     assert result.success and result.steps == 0
     result = minimize(rosenbrock, START, args=(1e-30,), optimizer=OPTIMIZERS["lbfgs"])
-    assert not result.success or np.allclose(result.params, 1)
+    assert result.success
+    assert_allclose(result.params, 1, atol=1e-11)
 
 
 @pytest.mark.parametrize(
@@ -161,10 +162,10 @@ def test_a_warm_start_succeeds_and_a_stall_in_small_units_does_not():
 )
 @pytest.mark.slow
 def test_parameters_in_large_units(scales, start):
-    gtol = None if any(start) else 1e-14  # From zero, nothing hints at the scale.
     with jax.enable_x64(False):
-        result = minimize(in_units, np.float32(start), args=(np.float32(scales),), gtol=gtol)
-    assert_allclose(result.params, 2 * np.array(scales), rtol=1e-3)
+        result = minimize(in_units, np.float32(start), args=(np.float32(scales),))
+    assert result.success
+    assert_allclose(result.params, 2 * np.array(scales), rtol=1e-5)
 
 
 @pytest.mark.slow
@@ -181,6 +182,7 @@ def test_python_numbers_in_a_module_are_settings():
     assert type(result.params.dropout.p) is float
 
 
+@pytest.mark.slow
 def test_a_narrow_leaf_does_not_loosen_the_others():
     def loss(p):
         return rosenbrock(p[0], 0.01) + p[1].astype(float) ** 2
@@ -214,45 +216,65 @@ def test_the_best_point_is_returned_and_a_higher_plateau_is_no_success():
     assert not result.success
 
 
+@pytest.mark.slow
 def test_a_warm_up_from_rest_is_no_stall():
     optimizer = optax.sgd(lambda step: jnp.where(step < 40, 0.0, 0.25))
     assert minimize(lambda x: x**2, 1.0, optimizer=optimizer).success
 
 
-@pytest.mark.parametrize("loss", [jnp.log, jnp.sqrt], ids=["value", "gradient"])
-def test_a_non_finite_start(loss):
-    result = minimize(loss, 0.0)
+@pytest.mark.parametrize("shift", [-1.0, 0.0], ids=["value", "gradient"])
+def test_a_non_finite_start(shift):
+    result = minimize(lambda x, shift: jnp.sqrt(x + shift), 0.0, args=(shift,))
     assert (result.status, result.steps, result.params) == (Status.NON_FINITE_START, 0, 0)
 
 
-def test_new_arguments_and_limits_compile_nothing():
-    traces = []
-
+def test_eager_calls_see_changes_and_new_arrays_compile_nothing(compilations):
     class Model:
-        def loss(self, x, target, weight, name):
-            traces.append(name)
-            return weight * jd.squared_norm(x - target), {"gap": x - target}
+        def loss(self, x, weight, name):
+            gap = x - self.target
+            return weight * jd.squared_norm(gap) + self.pull * jax.nn.relu(x).sum(), {name: gap}
 
-    model = Model()
-
-    def solve(target, weight, **options):
-        args = (np.full(2, target), weight, "label")
-        optimizer = jd.optimize.bfgs("bfgs")
+    def solve(weight, **options):
+        optimizer, args = jd.optimize.bfgs("bfgs"), (weight, "gap")
         return minimize(model.loss, START, args=args, has_aux=True, optimizer=optimizer, **options)
 
-    solve(1.0, 2.0, gtol=1e-3)
-    count = len(traces)
-    result = solve(5.0, 3.0, gtol=1e-9, max_steps=50)
-    assert len(traces) == count
+    model = Model()
+    model.target, model.pull = np.ones(2), 0.0
+    assert_allclose(solve(2.0, gtol=1e-9).params, 1)
+    model.target = np.full(2, 5.0)
+    with compilations() as seen:
+        result = solve(3.0, gtol=1e-10, max_steps=50)
+    assert not seen
     assert_allclose(result.params, 5)
     assert_array_equal(result.aux["gap"], result.params - 5)
+    model.pull = 6.0
+    assert_allclose(solve(3.0, gtol=1e-9).params, 4)
+
+
+@pytest.mark.slow
+def test_a_variable_of_a_loop_is_seen():
+    def loss(x):
+        return (x - 1) ** 2 + penalty * x**2
+
+    for penalty in (0, 1, 9):
+        assert_allclose(minimize(loss, 0.0).params, 1 / (1 + penalty))
+
+
+@pytest.mark.slow
+def test_a_rule_that_closes_over_an_argument():
+    def loss(x, a):
+        square = jax.custom_vjp(lambda x: (x - a) ** 2)
+        square.defvjp(lambda x: (square(x), x), lambda x, g: (2 * g * (x - a),))
+        return square(x)
+
+    assert_allclose(minimize(loss, 0.0, args=(3.0,)).params, 3)
 
 
 def test_a_loss_that_is_dropped_is_freed():
     def loss(x):
         return (x - 1) ** 2
 
-    assert minimize(loss, 0.0).success
+    assert minimize(loss, 0.0, gtol=1e-9).success
     reference = weakref.ref(loss)
     del loss
     gc.collect()
@@ -283,17 +305,6 @@ def test_narrow_parameters_beside_a_python_scalar_and_a_wide_loss(dtype):
     assert result.success and result.value.dtype == np.float64
     assert [x.dtype for x in result.params] == [dtype, dtype]
     assert_allclose(np.hstack(result.params), [2, -2], atol=0.05 if dtype == "f2" else 1e-3)
-
-
-@pytest.mark.slow
-def test_it_does_not_pass_for_differentiable():
-    def argmin(a):
-        return minimize(lambda x: (x - a) ** 2, 1.0).params
-
-    with jax.checking_leaks():
-        assert np.isnan(jax.jvp(argmin, (1.0,), (1.0,))[1])
-    # By the envelope theorem, the minimum's slope needs no derivative of the minimiser.
-    assert_allclose(jax.jit(jax.grad(lambda a: a * jax.lax.stop_gradient(argmin(a))))(3.0), 3)
 
 
 @pytest.mark.slow

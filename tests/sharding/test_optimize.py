@@ -192,6 +192,24 @@ def test_shards_share_one_problem_and_solve_separate_ones_along_another_axis():
     assert_same(jit_once(run)(TARGET), TARGET.mean(0, keepdims=True), 1e-8)
 
 
+@pytest.mark.slow
+def test_derivatives_of_split_and_of_separate_problems():
+    def nearest(weight, target):
+        def loss(x):
+            return ((x - weight * target) ** 2).sum()
+
+        return minimize(loss, jnp.zeros_like(target), bounds=(None, 2.0)).params
+
+    mesh, free = line(EXPLICIT), TARGET < 1
+    separate = jax.shard_map(nearest, mesh=mesh, in_specs=(P(), P("i")), out_specs=P("i"))
+    with jax.set_mesh(mesh):
+        args = put((np.float64(2), TARGET), mesh, (P(), P("i")))
+        for solve in (nearest, separate):
+            found = jit_once(jax.grad(lambda *a, f=solve: f(*a).sum(), (0, 1)))(*args)
+            assert_same(found, (TARGET[free].sum(), 2.0 * free))
+            assert is_split_like(found[1], args[1])
+
+
 def update(params, value_fn, optimizer=None):
     optimizer = optimizer or bfgs()
     state = optimizer.init(params)
@@ -219,6 +237,12 @@ def split():
 def test_what_shard_map_cannot_do_is_refused(body, error, match):
     with pytest.raises(error, match=match):
         jax.eval_shape(per_shard(body), TARGET)
+
+
+def test_a_collective_is_refused_where_nothing_says_what_varies():
+    specs = {"mesh": line(AUTO), "in_specs": P("i"), "out_specs": P("i"), "check_vma": False}
+    with pytest.raises(ValueError, match="joins them with psum"):
+        jax.eval_shape(jax.shard_map(lambda t: minimize(joint, t).params, **specs), TARGET)
 
 
 @pytest.mark.parametrize(

@@ -167,6 +167,53 @@ def test_right_rules_that_single_precision_barely_resolves(name):
         check_grads(fun, (np.asarray(x, "f4"),), order=2 if np.max(np.abs(x)) < 1 else 1)
 
 
+def guarded(formula, limit, width):
+    def fun(x):
+        inside = jnp.abs(x) <= width
+        return jnp.where(inside, limit(x), formula(jnp.where(inside, 1, x)))
+
+    return fun
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_a_narrow_branch_with_the_wrong_slope(dtype):
+    with pytest.raises(AssertionError, match=r"is 0, but that is the slope of a branch.* give 1\."):
+        check_grads(lambda x: jnp.where(abs(x) <= 1e-8, 1, jnp.exp(x)), (np.zeros((), dtype),))
+
+
+@pytest.mark.parametrize(
+    ("formula", "series", "order"),
+    [
+        (lambda x: (jnp.exp(x) - 1) / x, lambda x: 1 + x / 2 + x**2 / 6, 1),
+        (lambda x: jnp.sin(x) / x, lambda x: 1 - x**2 / 6, 2),
+        (lambda x: (1 - jnp.cos(x)) / x**2, lambda x: 0.5 - x**2 / 24, 2),
+    ],
+)
+@pytest.mark.parametrize("width", [1e-6, 1e-4])
+@pytest.mark.slow
+def test_a_guard_needs_the_series_and_not_just_the_limit(formula, series, order, width):
+    for x, match in ((0.0, f"order {order}"), (width / 5, "finite differences give")):
+        with pytest.raises(AssertionError, match=match):
+            check_grads(guarded(formula, lambda x: series(0 * x), width), (x,))
+    check_grads(guarded(formula, series, width), (0.0,))
+
+
+@pytest.mark.parametrize(
+    "fun",
+    [
+        jnp.median,
+        lambda x: jnp.clip(x, -1e-6, 1e-6),
+        lambda x: jnp.sign(x) * jax.nn.relu(jnp.abs(x) - 1e-6),
+        lambda x: x**3 / (x**2 + 1e-12),
+        lambda x: jnp.where(jnp.abs(x) > 0.5, x, 0),
+    ],
+    ids=["median", "clip", "soft threshold", "smooth", "wide"],
+)
+@pytest.mark.slow
+def test_fine_structure_is_not_taken_for_a_guard(fun):
+    check_grads(fun, (draw(21, scale=1e-6),), order=1)
+
+
 def test_third_order():
     def f(x):  # The Taylor polynomial of sin about x, to second order.
         at = lax.stop_gradient(x)

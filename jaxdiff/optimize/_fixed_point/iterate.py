@@ -28,7 +28,7 @@ Map = Callable[[Arrays], Arrays]
 _MOST_STEPS_PER_REVIEW = 32
 _SHAKES, _SHAKE_ULPS = 4, 4
 _NOISE_ULPS = 32  # A bound on noise is this many times its typical size.
-# Relative to its leaf, an entry this small counts as zero. A source that spreads over a grid leaves
+# Relative to its leaf, a change this small counts as none. A source that spreads over a grid leaves
 # ever smaller entries ahead of it, and they would each have to settle in turn.
 _NEGLIGIBLE = 1e-30
 
