@@ -20,8 +20,9 @@ def cdist(x: ArrayLike, y: ArrayLike) -> jax.Array:
     """The Euclidean distance between each point of `x` and each point of `y`.
 
     It subtracts coordinates, so close points keep their digits however far they lie from the
-    origin. Coincident points have distance 0 and add 0 to every derivative. Rows are taken in
-    blocks, so neither the value nor the gradient holds an n × m × d array.
+    origin. Coincident points have distance 0 and gradient 0. A second derivative that separates
+    them is NaN, which none does on the diagonal of `cdist(x, x)`. Rows are taken in blocks, so
+    neither the value nor the gradient holds an n × m × d array.
 
     Args:
         x: Points, of shape `(..., n, d)`, real or complex.
@@ -110,9 +111,9 @@ def _cosine_similarity(x: jax.Array, y: jax.Array, axis: int) -> jax.Array:
 def angle_between(x: ArrayLike, y: ArrayLike, *, axis: int = -1) -> jax.Array:
     """The angle between `x` and `y`, from 0 to π, and accurate near both ends.
 
-    At exactly 0 or π the angle has a kink, and its gradient is 0. If either vector is zero the
-    angle is π/2, to match `cosine_similarity`, and every derivative is 0. The arguments are those
-    of `cosine_similarity`.
+    At exactly 0 or π the angle has a kink: its gradient is 0, and a second derivative that opens it
+    is NaN. If either vector is zero the angle is π/2, to match `cosine_similarity`, and every
+    derivative is 0. The arguments are those of `cosine_similarity`.
 
     Examples:
         >>> print(f"{jd.angle_between(jnp.array([1.0, 0.0]), jnp.array([1.0, 1e-20])):.1e}")
@@ -142,8 +143,10 @@ def _angle_between(x: jax.Array, y: jax.Array, axis: int) -> jax.Array:
     x0, y0 = lax.stop_gradient((x, y))
     is_pivot = _first_largest(jnp.abs(x0), axes, split)
     a, b = (jnp.where(is_pivot, v, 0).sum(axes, keepdims=True) for v in (x0, y0))
-    w = ew.determinant(a, y0, b, x0) + (a * (y - y0) - b * (x - x0))  # A value and its derivative.
-    across = norm(w - unit * (unit * w).sum(axes, keepdims=True), axis=axes)
+    # The second term is zero, and carries the derivative. For y = x that must be exactly zero too.
+    w = ew.determinant(a, y0, b, x0) + (ew.rounded(a * (y - y0)) - ew.rounded(b * (x - x0)))
+    defined = (a != 0) & jnp.any(y0 != 0, axes, keepdims=True)
+    across = norm(w - unit * (unit * w).sum(axes, keepdims=True), axis=axes, where=defined)
     along = (unit * y).sum(axes) * jnp.abs(a.squeeze(axes))
 
     undefined = (across == 0) & (along == 0)

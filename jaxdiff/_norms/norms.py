@@ -11,11 +11,12 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxdiff import _inputs
-from jaxdiff._entrywise import settled
+from jaxdiff._entrywise import settled, times
 from jaxdiff._inputs import Axis
 from jaxdiff._norms import rules
-from jaxdiff._norms.measure import measure
+from jaxdiff._norms.measure import Measure, measure
 from jaxdiff._norms.reduce import Axes
+from jaxdiff._rule.refusal import with_unknown_curvature
 from jaxdiff._sharding import vary_alike
 
 
@@ -25,7 +26,8 @@ def norm(
     """The vector norm (Σ |x|^ord)^(1/ord).
 
     Value and gradient neither overflow nor underflow where they are representable. At the zero
-    vector the norm and all its derivatives are 0, so use `squared_norm` for its square.
+    vector the norm and its gradient are 0. A second derivative that moves that vector is NaN, so
+    use `squared_norm` for the square.
 
     Args:
         x: An array, real or complex. With `axis=None`, any pytree, taken as one long vector.
@@ -51,7 +53,7 @@ def norm(
 def squared_norm(
     x: Any, *, axis: Axis = None, keepdims: bool = False, where: Any = None
 ) -> jax.Array:
-    """Σ |x|². It is smooth at zero, where `norm(x) ** 2` would lose its Hessian.
+    """Σ |x|². It is smooth at zero, where the Hessian of `norm(x) ** 2` is NaN.
 
     The arguments are those of `norm`.
 
@@ -163,7 +165,11 @@ class _Vector:
 def _norm(v: _Vector, p: float, keepdims: bool) -> jax.Array:
     xs = v.entries()
     m = measure(xs, p, v.axes)
-    return v.like_norm(rules.scaled_norm(p, v.axes, xs, m, jnp.zeros_like(m.exponent)), keepdims)
+    xs = _with_cusps(xs, m, p)
+    length = rules.scaled_norm(p, v.axes, xs, m, jnp.zeros_like(m.exponent))
+    for x in xs:
+        length = with_unknown_curvature(length, x, _Leaves(v.axes), m.size == 0)
+    return v.like_norm(length, keepdims)
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -176,6 +182,7 @@ def _squared_norm(v: _Vector, keepdims: bool) -> jax.Array:
 def _normalize(v: _Vector, p: float) -> list[jax.Array]:
     xs = v.entries()
     m = measure(xs, p, v.axes)
+    xs = _with_cusps(xs, m, p)
     return v.like_leaves(rules.rescaled(p, v.axes, xs, m, jnp.ones_like(m.size)))
 
 
@@ -188,8 +195,27 @@ def _clip_norm(v: _Vector, ceiling: jax.Array, p: float) -> list[jax.Array]:
     keep = (length <= ceiling) & (ceiling > 0)
     nan_if_negative = jnp.sqrt(jnp.minimum(jax.lax.stop_gradient(ceiling), 0))
     radius = jnp.where(keep, 0, ceiling + nan_if_negative)
-    ys = rules.rescaled(p, v.axes, [jnp.where(keep, 0, x) for x in xs], m, radius)
+    long = [jnp.where(keep, 0, x) for x in _with_cusps(xs, m, p)]
+    ys = rules.rescaled(p, v.axes, long, m, radius)
     return v.like_leaves([jnp.where(keep, x, y) for x, y in zip(xs, ys, strict=True)])
+
+
+@dataclasses.dataclass(frozen=True)
+class _Leaves:
+    """Whether a tangent takes a zero vector along `axes` away from zero."""
+
+    axes: Axes
+
+    def __call__(self, tangent: jax.Array, zero: jax.Array) -> jax.Array:
+        return zero & jnp.any(tangent != 0, self.axes, keepdims=self.axes is not None)
+
+
+def _with_cusps(xs: list[jax.Array], m: Measure, p: float) -> list[jax.Array]:
+    """Between the orders 1 and 2, the curvature at a zero entry is infinite."""
+    if not 1 < p < 2:
+        return xs
+    zeros = [(times(x, m.scale) == 0) & (m.size > 0) for x in xs]
+    return [with_unknown_curvature(x, x, _Leaves(()), z) for x, z in zip(xs, zeros, strict=True)]
 
 
 def _vector(op: str, x: Any, axis: Axis, where: Any) -> _Vector:

@@ -7,6 +7,7 @@ Entries are `rounded` before each subtraction, or a product of the caller's woul
 digits than the mean has seen. Rounding them once, ahead of all passes, would cost a copy.
 """
 
+import dataclasses
 import math
 import numbers
 from functools import partial
@@ -23,6 +24,7 @@ from jaxdiff._branch import quick_or_careful
 from jaxdiff._fill import as_fill
 from jaxdiff._inputs import Axis, inexact_dtype, working_dtype
 from jaxdiff._rule import custom_vjp
+from jaxdiff._rule.refusal import with_unknown_curvature
 from jaxdiff.masked._arguments import reduced_shape, reduction_arguments
 from jaxdiff.masked._reductions import extreme
 from jaxdiff.masked._select import Axes, count, finish, keep, total, typed_like
@@ -96,7 +98,8 @@ def std(
 ) -> jax.Array:
     """Returns the standard deviation of the entries that count, even where squares overflow.
 
-    Equal entries give exactly 0. No derivative exists there, and all are taken to be 0.
+    Equal entries give exactly 0, with gradient 0. A second derivative that separates them is NaN,
+    so use `var` for the square.
 
     Args:
         x: The array. Integers and booleans become floats; complex input gives a real result.
@@ -158,6 +161,17 @@ class _Plan(NamedTuple):
     root: bool
 
 
+@dataclasses.dataclass(frozen=True)
+class _Separates:
+    """Whether a tangent takes entries that are equal away from each other."""
+
+    plan: _Plan
+
+    def __call__(self, tangent: jax.Array, mask: jax.Array, equal: jax.Array) -> jax.Array:
+        high = extreme(keep(mask, tangent, -np.inf), self.plan.axes, largest=True)
+        return equal & jnp.any(mask & (tangent != high), self.plan.pooled, keepdims=True)
+
+
 class _Moments(NamedTuple):
     """The deviations are `((x - origin) * scale - centre - residue) / scale`.
 
@@ -192,10 +206,19 @@ def _spread(
     if jnp.iscomplexobj(x):
         parts = jnp.stack([x.real, x.imag], axis=-1)
         plan = _Plan(axes, (*axes, x.ndim), root)
-        value = _deviation(plan, parts, *(a[..., None] for a in (mask, *divisors)))[0][..., 0]
+        value = _with_kink(plan, parts, *(a[..., None] for a in (mask, *divisors)))[..., 0]
     else:
-        value = _deviation(_Plan(axes, axes, root), x, mask, *divisors)[0]
+        value = _with_kink(_Plan(axes, axes, root), x, mask, *divisors)
     return finish(value, (n > ddof) | jnp.isnan(value), empty, axes, keepdims)
+
+
+def _with_kink(
+    plan: _Plan, x: jax.Array, mask: jax.Array, n: jax.Array, dof: jax.Array
+) -> jax.Array:
+    value, m = _deviation(plan, x, mask, n, dof)
+    if not plan.root:
+        return value
+    return with_unknown_curvature(value, x, _Separates(plan), mask, m.squares == 0)
 
 
 def _plain_moments(

@@ -232,7 +232,7 @@ def test_hessians_at_equal_entries():
     x, mask = jnp.array([0.1, 0.1, np.nan, 0.1]), np.array([True, True, False, True])
     centring = (np.eye(4) - 1 / 3) * np.outer(mask, mask)
     assert_close(jax.jit(jax.hessian(masked.var))(x, mask), 2 / 3 * centring)
-    assert not jax.jit(jax.hessian(masked.std))(x, mask).any()
+    assert (np.isnan(jax.jit(jax.hessian(masked.std))(x, mask)) == np.outer(mask, mask)).all()
     assert not jax.jvp(lambda x: jax.grad(masked.std)(x, mask), (x,), (jnp.full(4, 1e300),))[
         1
     ].any()

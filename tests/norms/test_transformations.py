@@ -93,11 +93,11 @@ def test_third_order():
 
 @pytest.mark.parametrize("p", [1, 1.5, 2, 3, np.inf])
 @pytest.mark.slow
-def test_every_derivative_is_zero_at_the_zero_vector(p):
+def test_every_derivative_of_normalize_is_zero_at_the_zero_vector(p):
     def both(x):
         x = 1e9 * x  # Large tangents must not overflow on the way to their zero.
         z = lax.complex(x, x)
-        return 1e9 * jnp.hstack([jd.norm(x, p), jd.normalize(x, p), jd.normalize(z, p).imag])
+        return 1e9 * jnp.hstack([jd.normalize(x, p), jd.normalize(z, p).imag])
 
     def derivatives(x):
         return both(x), jax.jacfwd(both)(x), jax.hessian(both)(x), jax.jacrev(jax.jacrev(both))(x)
