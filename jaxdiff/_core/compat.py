@@ -564,3 +564,10 @@ CUSTOM_GRADIENT = "wrapped_fun"
 def without_refs(closed: Any) -> Any:
     """A closed jaxpr that takes values for refs, and returns their last values after its own."""
     return _discharge_state(closed, lower=False)
+
+
+def zoom_linesearch(*args: Any, **kwargs: Any) -> Any:
+    """The parts of optax's line search, which it does not export."""
+    from optax._src.linesearch import zoom_linesearch
+
+    return zoom_linesearch(*args, **kwargs)

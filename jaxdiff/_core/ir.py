@@ -156,7 +156,8 @@ class Step:
     def __init__(
         self, eqn: core.JaxprEqn, operands: list[Node], read: Callable[[Any], "Program"]
     ) -> None:
-        self.eqn, self.operands, self.read, self.source_info = eqn, operands, read, eqn.source_info
+        self.eqn, self.operands, self.read = eqn, operands, read
+        self.source_info: Any = eqn.source_info
         self.results = [Node(var.aval, self, None, i) for i, var in enumerate(eqn.outvars)]
         self.primitive = compat.classic(eqn)
         self.record = RECORDS.get(self.primitive, OPAQUE)

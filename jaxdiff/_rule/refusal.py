@@ -7,14 +7,17 @@ linear, so each primitive names its own derivative and transpose. Neither change
 
 import enum
 import functools
+import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, ClassVar, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import Primitive
+from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
+
+from jaxdiff._core.primitives import RECORDS, Kind, Record, shapes
 
 T = TypeVar("T")
 InAxes = tuple[tuple[int | None, ...], ...]  # For each `vmap`, innermost first.
@@ -31,11 +34,20 @@ class Order(enum.Enum):
 
     ONLY = enum.auto()
     INNER = enum.auto()  # A first derivative that is being differentiated.
-    OUTER = enum.auto()
+    OVER_FORWARD = enum.auto()  # The derivative of such a one in forward mode.
+    OUTER = enum.auto()  # Any other: that of a cotangent, or of a value beside one.
+
+    @property
+    def is_inner(self) -> bool:
+        """Whether it is differentiated, and no earlier test has seen the loss's cotangent."""
+        return self in (Order.INNER, Order.OVER_FORWARD)
 
 
 class Guard(Protocol):
     """A hashable pair of tests. Each returns its last argument, with NaN for what it refuses."""
+
+    # How many leading values may be given a NaN cotangent even if the loss does not read them.
+    sinks: ClassVar[int]
 
     def tangents(self, order: Order, facts: Any, tangents: Any) -> Any: ...
 
@@ -53,6 +65,7 @@ def guarded(guard: Guard, values: T, facts: Any, point: jax.Array) -> T:
         point: An array that moves whenever the facts do. A derivative that holds it still is only
             one of the loss, and adds nothing to the order.
     """
+    tree: Any
     leaves, tree = jax.tree.flatten((values, lax.stop_gradient(facts)))
     results = guard_p.bind(
         *leaves, point, guard=guard, tree=tree, order=Order.ONLY, linear=False, used=None, axes=()
@@ -88,8 +101,9 @@ def _guard_jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -
     of_value = of_tangent = order
     if not params["linear"]:
         of_value = Order.OUTER
-    elif not isinstance(tangents[-1], ad.Zero):
-        of_value, of_tangent = Order.INNER if order is Order.ONLY else order, Order.OUTER
+    elif order is not Order.OUTER and not isinstance(tangents[-1], ad.Zero):
+        of_value = Order.INNER if order is Order.ONLY else order
+        of_tangent = Order.OVER_FORWARD if params["used"] is None else Order.OUTER
     results = guard_p.bind(*primals, **params | {"order": of_value})
     moved = *map(ad.instantiate_zeros, tangents[:n]), *primals[n:]
     return results, guard_p.bind(*moved, **params | {"order": of_tangent, "linear": True})
@@ -99,14 +113,24 @@ def _guard_transpose(cotangents: Sequence[Any], *args: Any, **params: Any) -> li
     n, used = len(cotangents), tuple(not isinstance(ct, ad.Zero) for ct in cotangents)
     if not any(used):
         return [None] * len(args)
-    params["used"] = used if params["used"] is None else None
+    reverse = params["used"] is None
+    params["used"] = used if reverse else None
     results = guard_p.bind(*map(ad.instantiate_zeros, cotangents), *args[n:], **params)
-    wanted = [y if ad.is_undefined_primal(x) else None for x, y in zip(args, results, strict=False)]
-    return wanted + [None] * (len(args) - n)
+    # A zero must stay symbolic, since it tells a guard further on what is used.
+    live = [not reverse or read or i < params["guard"].sinks for i, read in enumerate(used)]
+    return [
+        results[i] if i < n and live[i] and ad.is_undefined_primal(x) else None
+        for i, x in enumerate(args)
+    ]
 
 
 def with_unknown_curvature(
-    y: jax.Array, x: jax.Array, moves: Callable[..., jax.Array], where: jax.Array, *facts: jax.Array
+    y: jax.Array,
+    x: jax.Array,
+    moves: Callable[..., jax.Array],
+    where: jax.Array,
+    *facts: jax.Array,
+    whole: bool = False,
 ) -> jax.Array:
     """Returns `y`, whose second derivative in `x` is NaN along two tangents that both `moves`.
 
@@ -119,10 +143,12 @@ def with_unknown_curvature(
             tangent leaves the singular set, in an array that broadcasts to both `x` and `y`.
         where: The entries of `x` that take part.
         *facts: Further arrays, which are not differentiated.
+        whole: Whether `moves` also looks along the axes on which `x` and `y` have one length.
     """
     slots = _Slot.COTANGENT, _Slot.POINT, _Slot.POINT
-    operands = lax.full_like(y, 0), x, x, where, *lax.stop_gradient(facts)
-    return y + curvature_p.bind(*operands, moves=moves, slots=slots, axes=())
+    return curvature_p.bind(
+        y, x, x, where, *lax.stop_gradient(facts), moves=moves, slots=slots, axes=(), whole=whole
+    )
 
 
 class _Slot(enum.Enum):
@@ -133,17 +159,17 @@ class _Slot(enum.Enum):
     COTANGENT = enum.auto()
 
 
-# The first slot is the result's, and the first operand holds zeros of that type.
+# Its first operand plus the form, whose first slot is the result and whose others are operands.
 curvature_p = Primitive("jaxdiff_curvature")
 
 
 def _curvature(
-    *args: Any, moves: Callable[..., jax.Array], slots: tuple[_Slot, ...], axes: InAxes
+    *args: Any, moves: Callable[..., jax.Array], slots: tuple[_Slot, ...], axes: InAxes, whole: bool
 ) -> jax.Array:
-    def test(zeros: jax.Array, x: jax.Array, y: jax.Array, *facts: jax.Array) -> jax.Array:
+    def test(base: jax.Array, x: jax.Array, y: jax.Array, *facts: jax.Array) -> jax.Array:
         tangents = [t for t, slot in zip((x, y), slots[1:], strict=True) if slot is _Slot.TANGENT]
         conditions = [moves(t, *facts) for t in tangents] + [facts[0]] * (slots[0] is _Slot.TANGENT)
-        return spoiled(zeros, functools.reduce(jnp.logical_and, conditions))
+        return spoiled(base, functools.reduce(jnp.logical_and, conditions))
 
     return args[0] if _Slot.POINT in slots else _mapped(test, axes)(*args)
 
@@ -152,9 +178,10 @@ def _curvature_jvp(
     primals: Sequence[Any], tangents: Sequence[Any], *, slots: tuple[_Slot, ...], **params: Any
 ) -> tuple[Any, Any]:
     result = curvature_p.bind(*primals, slots=slots, **params)
+    zeros = ad.zeros_like_aval(jax.typeof(result))
     terms = [
         curvature_p.bind(
-            *_with(primals, i, tangents[i]),
+            *_with((zeros, *primals[1:]), i, tangents[i]),
             slots=_with(slots, i, _Slot.TANGENT if slots[i] is _Slot.POINT else slots[i]),
             **params,
         )
@@ -162,8 +189,8 @@ def _curvature_jvp(
         for i in ((1,) if slots[1] is slots[2] is _Slot.POINT else (1, 2))
         if not isinstance(tangents[i], ad.Zero)
     ]
-    zero = ad.Zero(jax.typeof(result).to_tangent_aval())
-    return result, functools.reduce(jnp.add, terms) if terms else zero
+    terms += [] if isinstance(tangents[0], ad.Zero) else [tangents[0]]
+    return result, functools.reduce(jnp.add, terms) if terms else tangents[0]
 
 
 def _curvature_transpose(
@@ -200,11 +227,39 @@ def _batch(
     return primitive.bind(*args, **params), [dim] * n if primitive.multiple_results else dim
 
 
+def _guard_axes(eqn: JaxprEqn) -> Any:
+    """Only the axes of a `vmap` keep entries apart."""
+    mapped = eqn.params["axes"][::-1]
+
+    def labels(i: int, shape: Sequence[int]) -> list[int | None]:
+        own = [k for k, in_axes in enumerate(mapped) if in_axes[i] is not None]
+        return [*own, *[None] * (len(shape) - len(own))]
+
+    operands = list(map(labels, itertools.count(), shapes(eqn.invars)))
+    return operands, operands[: len(eqn.outvars)]
+
+
+def _curvature_axes(eqn: JaxprEqn) -> Any:
+    slots, n = shapes(eqn.invars[:3]), len(eqn.params["axes"])
+    is_local = not eqn.params["whole"] and len(set(map(len, slots))) == 1
+    kept = [
+        d < n or (is_local and len(set(ns)) == 1) for d, ns in enumerate(zip(*slots, strict=False))
+    ]
+    operands = [
+        [d if i < 3 and d < len(kept) and kept[d] else None for d in range(len(shape))]
+        for i, shape in enumerate(shapes(eqn.invars))
+    ]
+    return operands, operands[:1]
+
+
+RECORDS[guard_p] = Record(Kind.BLOCK, _guard_axes)
+RECORDS[curvature_p] = Record(Kind.BLOCK, _curvature_axes)
+
 guard_p.def_abstract_eval(lambda *avals, tree, **_: avals[: _count(tree)])
 ad.primitive_jvps[guard_p] = _guard_jvp
 ad.primitive_transposes[guard_p] = _guard_transpose
 
-curvature_p.def_abstract_eval(lambda zeros, *_, **__: zeros)
+curvature_p.def_abstract_eval(lambda base, *_, **__: base)
 ad.primitive_jvps[curvature_p] = _curvature_jvp
 ad.primitive_transposes[curvature_p] = _curvature_transpose
 

@@ -112,8 +112,9 @@ class Extremum(Entrywise):
     def backward(self, frame: Frame, step: Step, results: Sequence[Mask]) -> Flow:
         floored = _floored(step)
         # A variance is below zero only by rounding, so its terms are finite and may stay live.
-        is_harmless = floored is not None and is_variance(floored)
-        return (_ENTRYWISE if is_harmless else super()).backward(frame, step, results)
+        if floored is not None and is_variance(floored):
+            return _ENTRYWISE.backward(frame, step, results)
+        return super().backward(frame, step, results)
 
     def forward(self, frame: Frame, step: Step, operands: Sequence[Mask]) -> Sequence[Mask]:
         if not frame.facts[step.results[0]].is_tangent or step.results[0].aval.dtype.kind == "c":

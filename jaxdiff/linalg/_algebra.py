@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxdiff._entrywise import largest_part
 from jaxdiff._rule import custom_vjp
 
 T = TypeVar("T")
@@ -29,6 +30,11 @@ def hermitian_part(x: jax.Array) -> jax.Array:
 def weighted(x: jax.Array, weights: jax.Array) -> jax.Array:
     """Multiplies `x` entry by entry with a matrix, or column by column with a vector."""
     return x * jnp.atleast_2d(weights).astype(x.dtype)
+
+
+def column_maxima(*matrices: jax.Array) -> jax.Array:
+    """The size of the largest entry in each column, over matrices of one width."""
+    return functools.reduce(jnp.maximum, [jnp.max(largest_part(x), axis=0) for x in matrices])
 
 
 def diagonal_matrix(values: jax.Array, like: jax.Array) -> jax.Array:

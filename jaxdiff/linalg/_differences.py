@@ -6,12 +6,12 @@ threshold on the gap decides. Both are computed, and the quadrature is taken whe
 cannot tell it from the truth. A kink or a jump between x and y thus gets the quotient.
 
 A function that cancels inside, as exp(w) − 1 does, is noisier than its size suggests, and its noise
-looks like a small jump. So slight disagreement is forgiven, unless f has proved accurate.
+looks like a small jump. So the noise is measured, and no more than that is forgiven.
 """
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -19,11 +19,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxdiff._entrywise import reciprocal_or_zero, rounded
+from jaxdiff._branch import quick_or_careful
+from jaxdiff._entrywise import reciprocal_or_zero, rounded, settled
+from jaxdiff._rule.refusal import spoiled
 from jaxdiff.linalg._algebra import product, weighted
-from jaxdiff.linalg._ties import tie_tolerance
-
-Function = Callable[[jax.Array], jax.Array]
+from jaxdiff.linalg._null_space import Function, derivative, slope_limit
 
 # Lobatto's five-point rule on [0, 1], and Simpson's, which shares its nodes and gauges its error.
 _NODES = (0, 0.5 - math.sqrt(21) / 14, 0.5, 0.5 + math.sqrt(21) / 14, 1)
@@ -40,19 +40,26 @@ class Differences(NamedTuple):
     quotient: jax.Array
     close: jax.Array  # Where the quadrature is the better one.
     error: jax.Array  # A bound on the rounding error of the better one.
-    refuted: jax.Array  # Where an accurate function shows the quadrature to be wrong.
+    abrupt: jax.Array  # Where f seems to jump, since the quadrature has converged and yet fails.
 
     @property
     def table(self) -> jax.Array:
         return jnp.where(self.close, self.quadrature, self.quotient)
 
 
-def first_differences(f: Function, w: jax.Array) -> Differences:
-    """f[wᵢ, wⱼ]."""
-    values, slopes = f(w), _between(f, _derivative(f), w)
-    error, accurate = _error(w, values, slopes[0][:, 0], _rounding(w)), _is_accurate(f, w)
-    rise, trusted = values[None] - values[:, None], accurate[None] & accurate[:, None]
-    return _differences(w, rise, error[None] + error[:, None], slopes, trusted)
+def first_differences(f: Function, w: jax.Array, lazily: bool = True) -> Differences:
+    """f[wᵢ, wⱼ]. If `lazily`, the noise of `f` is measured only if the table depends on it."""
+    values, slopes = f(w), _between(f, derivative(f), w, slope_limit(f, w).point)
+    rise, rounding = values[None] - values[:, None], _error(w, values, slopes[0][:, 0])
+
+    def with_error(error: jax.Array) -> Differences:
+        return _differences(w, rise, error[None] + error[:, None], slopes)
+
+    def unmeasured() -> tuple[jax.Array, jax.Array]:
+        return ~with_error(rounding).abrupt, jnp.zeros_like(w)
+
+    noise = quick_or_careful(unmeasured, lambda: _noise(f, w)) if lazily else _noise(f, w)
+    return with_error(rounding + noise / 4)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -75,24 +82,39 @@ class SecondOrder:
 
 
 def second_order(f: Function, w: jax.Array) -> SecondOrder:
-    first = first_differences(f, w)
-    slopes, gaps = first.table, w[:, None] - w[None]
-    curvatures = _between(f, _derivative(_derivative(f)), w)
+    first = first_differences(f, w, lazily=False)
+    slopes, gaps, noise = first.table, w[:, None] - w[None], _noise(derivative(f), w) / 4
+    error = first.error + jnp.where(first.close, noise[None] + noise[:, None], 0)
+    curvatures = _between(f, derivative(derivative(f)), w, jnp.zeros_like(w[0]))
     second = _differences(
         w,
         slopes - jnp.diagonal(slopes)[:, None],
-        first.error + jnp.diagonal(first.error)[:, None],
+        error + jnp.diagonal(error)[:, None],
         [(1 - t) * sample for t, sample in zip(_NODES, curvatures, strict=True)],
-        first.refuted,
     ).table
-    accurate = jnp.all(_is_accurate(f, w) & _is_accurate(_derivative(f), w))
-    near = _near(w, *lax.stop_gradient((slopes, second, first.error)), accurate)
+    near = _near(w, *lax.stop_gradient((slopes, second, error)))
+    second = spoiled(second, _curvature_underflows(f, w))
     return SecondOrder(slopes, second, jnp.where(near, 0, reciprocal_or_zero(gaps)))
 
 
-def _near(
-    w: jax.Array, first: jax.Array, second: jax.Array, error: jax.Array, accurate: jax.Array
-) -> jax.Array:
+def _curvature_underflows(f: Function, w: jax.Array) -> jax.Array:
+    """Whether f″, or a step on JAX's way to it, has left the range though the slope does change."""
+    info, step = jnp.finfo(w.dtype), 2.0**-10
+    x, least = rounded(jnp.stack([w, w * (1 - step)])), float(info.tiny / info.eps)
+    slopes, curvatures = lax.stop_gradient(jax.jvp(derivative(f), (x,), (jnp.ones_like(x),)))
+    # Times |w|, all of these are in range. Just above its end, the quadrature's terms are not.
+    size, run = jnp.abs(w), (x[0] - x[1]).astype(slopes.dtype)
+    curvatures = weighted(jnp.where(jnp.abs(curvatures) < 2**12 * info.tiny, 0, curvatures), size)
+    slopes, curvatures = settled(weighted(slopes, size)), settled(curvatures)
+    rise = slopes[0] - slopes[1]
+    missing = jnp.abs(rise - (curvatures[0] / 2 + curvatures[1] / 2) * run)
+    extreme = (jnp.abs(rise) < settled(least * size) * step * size) | (size > least**-0.5)
+    noise = jnp.abs(rise) / 256 + 8 * info.eps * jnp.abs(slopes[0])
+    counts = missing > step * info.eps * jnp.nanmax(jnp.abs(slopes[0]))
+    return jnp.any(extreme & (missing > noise) & counts)
+
+
+def _near(w: jax.Array, first: jax.Array, second: jax.Array, error: jax.Array) -> jax.Array:
     """Where the mean beats the quotient: it agrees with it, or its two terms agree anyway."""
     gaps, small = w[:, None] - w[None], float(jnp.finfo(w.dtype).eps) ** (1 / 3)
 
@@ -110,47 +132,56 @@ def _near(
     steady = change <= small * (size[:, None] + size[None])
     # Unless a large constant curvature hides the change, as that of w² does in w² + ε sin(w).
     refuted = (defect > _SIGNIFICANT * noise) & (jnp.abs(gaps) > small * jnp.max(jnp.abs(w)))
-    return (steady & ~(accurate & refuted)) | (defect <= noise)
+    return (steady & ~refuted) | (defect <= noise)
 
 
 def _differences(
-    w: jax.Array, rise: jax.Array, error: jax.Array, slopes: Sequence[jax.Array], trusted: jax.Array
+    w: jax.Array, rise: jax.Array, error: jax.Array, slopes: Sequence[jax.Array]
 ) -> Differences:
-    """Compares `rise` over each gap with the mean of `slopes`.
-
-    `error` bounds the error of `rise` where it is `trusted`, and may be too low elsewhere.
-    """
-    gaps, info = w[None] - w[:, None], jnp.finfo(w.dtype)
+    """Compares `rise`, which has this `error`, with the mean of `slopes` over each gap."""
+    gaps = w[None] - w[:, None]
     mean, rough = (_combined(weights, slopes) for weights in (_LOBATTO, _SIMPSON))
     mismatch = jnp.abs(rise - weighted(mean, gaps))
     smooth = 8 * jnp.abs(mean - rough) * jnp.abs(gaps) <= mismatch
-    slack = _error(jnp.max(jnp.abs(w)), jnp.max(jnp.abs(rise)), mean, math.sqrt(info.eps))
-    bound = error + float(info.tiny)
-    refuted = trusted & (mismatch > _SIGNIFICANT * bound)
-    slight = ((mismatch <= slack) & ~refuted) | (jnp.abs(gaps) <= tie_tolerance(w, len(w)))
-    close = (gaps == 0) | (jnp.isfinite(mismatch) & ((mismatch <= bound) | (smooth & slight)))
-    inverse = reciprocal_or_zero(gaps)
-    error = jnp.where(close, _rounding(w) * jnp.abs(mean), error * jnp.abs(inverse))
-    quotient = weighted(rise, inverse)
-    return Differences(mean, quotient, close, lax.stop_gradient(error), refuted & ~close)
+    bound = (error + float(jnp.finfo(w.dtype).tiny)) * jnp.where(smooth, _SIGNIFICANT, 1.0)
+    close = (gaps == 0) | (jnp.isfinite(mismatch) & (mismatch <= bound))
+    # The largest gaps have no inverse.
+    shrink = jnp.where(jnp.abs(gaps) > 16, 1 / 16, jnp.ones_like(gaps))
+    inverse = reciprocal_or_zero(w[None] * shrink - w[:, None] * shrink)
+    error = jnp.where(close, _rounding(w) * jnp.abs(mean), error * shrink * jnp.abs(inverse))
+    quotient = weighted(weighted(rise, shrink), inverse)
+    return Differences(mean, quotient, close, lax.stop_gradient(error), smooth & ~close)
 
 
-def _is_accurate(f: Function, w: jax.Array) -> jax.Array:
-    """Where `f` follows its slope to within rounding, over short steps to one side or the other."""
-    steps = math.sqrt(jnp.finfo(w.dtype).eps) * np.outer([-1, 1], np.sqrt([0, 2, 3, 5, 7, 11, 13]))
+def _noise(f: Function, w: jax.Array) -> jax.Array:
+    """How far `f` strays from its slope, over steps that grow until it has begun to follow it.
+
+    Noise lies on both sides of a point, and a jump on one.
+    """
+    info, size = jnp.finfo(w.dtype), jnp.abs(w)
+    shortest = math.sqrt(info.eps) * jnp.maximum(size, info.eps**2 * jnp.max(size))
+    steps = (
+        np.outer([-1, 1], 3.7 ** np.arange(40))[..., None].astype(w.dtype) * shortest[None, None]
+    )
     # Each point must be the same number to `f` and in the differences below.
-    x = rounded(w[None, None] * (1 + steps[..., None]).astype(w.dtype))
-    values, slopes = lax.stop_gradient(jax.jvp(f, (x,), (jnp.ones_like(x),)))
-    run = jnp.diff(x, axis=1).astype(slopes.dtype)
-    mismatch = jnp.diff(values, axis=1) - (slopes[:, 1:] / 2 + slopes[:, :-1] / 2) * run
-    follows = jnp.abs(mismatch) <= _error(x, values, slopes, 2 * _rounding(w))[:, 1:]
-    return (w == 0) | follows.all(axis=1).any(axis=0)
+    x = rounded(jnp.stack([w[None, None] + steps / 2, w[None, None] + steps]))
+    (_, ends), (middle, last) = lax.stop_gradient(jax.jvp(f, (x,), (jnp.ones_like(x),)))
+    start, first = lax.stop_gradient(jax.jvp(f, (w[None, None],), (jnp.ones_like(w)[None, None],)))
+    rise = (first / 6 + middle / 1.5 + last / 6) * (x[1] - w[None, None]).astype(ends.dtype)
+    strays = jnp.abs(ends - start - rise)
+    follows = strays <= jnp.abs(rise) / 256 + _error(x[1], ends, last)
+    # One step can follow by chance.
+    rungs = lax.broadcasted_iota("int32", follows.shape, 1)
+    early = rungs <= jnp.min(jnp.where(follows, rungs, 40), axis=1, keepdims=True) + 2
+    noise = jnp.max(jnp.where(early, strays, 0), axis=1)
+    noise = jnp.min(jnp.where(early[:, -1] | jnp.isnan(noise), jnp.inf, noise), axis=0)
+    return jnp.where(jnp.isfinite(noise), noise, 0)
 
 
-def _error(x: jax.Array, value: jax.Array, slope: jax.Array, relative: float) -> jax.Array:
-    """How far `value` moves if both it and `x` have this relative error."""
+def _error(x: jax.Array, value: jax.Array, slope: jax.Array) -> jax.Array:
+    """How far `value` moves if both it and `x` are rounded."""
     # x f′(x) can overflow where f does not, and an infinite bound would accept any quadrature.
-    return relative * jnp.abs(value) + rounded(relative * jnp.abs(x)) * jnp.abs(slope)
+    return _rounding(x) * jnp.abs(value) + rounded(_rounding(x) * jnp.abs(x)) * jnp.abs(slope)
 
 
 def _combined(weights: Sequence[float], samples: Sequence[jax.Array]) -> jax.Array:
@@ -162,23 +193,21 @@ def _rounding(w: jax.Array) -> float:
     return 2 * float(jnp.finfo(w.dtype).eps)
 
 
-def _derivative(f: Function) -> Function:
-    return lambda x: jax.jvp(f, (x,), (jnp.ones_like(x),))[1]
+def _between(f: Function, slope: Function, w: jax.Array, near_zero: jax.Array) -> list[jax.Array]:
+    """The `slope` of `f`, or a higher derivative, at each node between wᵢ and wⱼ.
 
-
-def _between(f: Function, derivative: Function, w: jax.Array) -> list[jax.Array]:
-    """A derivative of `f` at each node between wᵢ and wⱼ.
-
-    Where `f` is finite at 0 and the derivative is not, as for a root, it counts as 0. The terms
-    that it multiplies cancel for any change of the matrix that keeps its rank.
+    Where `f` is finite at 0 and the derivative is not, that is taken at `near_zero`. If it is not
+    finite there either it counts as 0, and `_null_space` refuses what would need it.
     """
     x = jnp.stack([w[:, None] + t * (w[None] - w[:, None]) for t in _NODES[1:-1]])
-    found = lax.stop_gradient(derivative(x))
+    zero = jnp.zeros_like(w[0])
+    rooted = (x == 0) & jnp.isfinite(f(zero)) & ~jnp.isfinite(slope(zero))
+    x = jnp.where(rooted, near_zero, x)
+    found = lax.stop_gradient(slope(x))
     regular = jnp.isfinite(found)
     # The parameters' cotangents must not meet an infinity, even at a node that goes unused.
     largest = w[jnp.argmax(jnp.abs(w))]
-    samples = derivative(jnp.where(regular, x, jnp.where(largest == 0, 1, largest)))
-    rooted = (x == 0) & jnp.isfinite(f(jnp.zeros_like(w[0])))
+    samples = slope(jnp.where(regular, x, jnp.where(largest == 0, 1, largest)))
     samples = jnp.where(regular, samples, jnp.where(rooted, 0, found))
     ends = jnp.diagonal(samples[0])
     return [ends[:, None], *samples, ends[None]]

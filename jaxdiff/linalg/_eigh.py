@@ -9,6 +9,7 @@ from jaxdiff.linalg._algebra import real_diagonal
 from jaxdiff.linalg._arguments import as_rank, as_square, each_matrix
 from jaxdiff.linalg._basis import with_fixed_phases
 from jaxdiff.linalg._eigh_rule import invariant_pair
+from jaxdiff.linalg._scale import in_range
 
 
 def eigh(a: ArrayLike) -> tuple[jax.Array, jax.Array]:
@@ -16,10 +17,10 @@ def eigh(a: ArrayLike) -> tuple[jax.Array, jax.Array]:
 
     The largest entry of each eigenvector is real and positive.
 
-    Eigenvalues that differ only by rounding are tied, and their vectors do not rotate into each
-    other. So the gradient is finite, and exact for any loss that does not split a tied cluster: one
-    that sees only the span of its vectors and a symmetric function of its values. Otherwise, as for
-    `v @ diag(f(w)) @ v.T` or a second derivative of `f(w).sum()`, use `matrix_function`.
+    Eigenvalues that differ only by rounding are tied. The gradient is then exact for a loss that
+    sees only the span of their vectors and a symmetric function of their values. What would be
+    wrong is NaN, as are the gradient of `v @ diag(f(w)) @ v.T` and the Hessian of `f(w).sum()`:
+    use `matrix_function` for those. Forward mode gives NaN for vectors whose tie it splits.
 
     Args:
         a: An array `(..., n, n)`. Only its Hermitian part counts.
@@ -42,9 +43,9 @@ def truncated_eigh(a: ArrayLike, k: int) -> tuple[jax.Array, jax.Array]:
     Of ±λ the positive one comes first. Phases are those of `eigh`. The backward pass costs
     O(n² k), and gaps among the dropped values play no part in it.
 
-    The gradient is finite, and exact for any loss that does not split a tied cluster, in the sense
-    of `eigh`. Otherwise use `dominant_subspace` and project `a` onto it. Where `k` itself cuts
-    through a cluster no derivative exists, and its kept vectors do not turn to its dropped ones.
+    At ties the derivatives are exact or NaN, as in `eigh`. For NaN, use `dominant_subspace` and
+    project `a` onto it. Where `k` itself cuts through an exact tie no derivative exists, and the
+    gradient holds the vectors of that cluster still.
 
     Args:
         a: An array `(..., n, n)`. Only its Hermitian part counts.
@@ -64,12 +65,12 @@ def truncated_eigh(a: ArrayLike, k: int) -> tuple[jax.Array, jax.Array]:
 
 @jax.jit
 def _linalg_eigh(a: jax.Array) -> tuple[jax.Array, jax.Array]:
-    return each_matrix(partial(_eigenpairs, k=None, given=a.dtype), a)
+    return each_matrix(in_range(partial(_eigenpairs, k=None, given=a.dtype), (1, 0)), a)
 
 
 @partial(jax.jit, static_argnums=1)
 def _linalg_truncated_eigh(a: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
-    return each_matrix(partial(_eigenpairs, k=k, given=a.dtype), a)
+    return each_matrix(in_range(partial(_eigenpairs, k=k, given=a.dtype), (1, 0)), a)
 
 
 def _eigenpairs(a: jax.Array, k: int | None, given: DTypeLike) -> tuple[jax.Array, jax.Array]:

@@ -3,7 +3,8 @@
 Differentiating gives dQ M − A dQ + Q dM = dA Q. Where two columns are tied, or the caller needs
 only their span, they do not rotate into each other and dM takes up the coupling between them.
 That leaves a Sylvester equation with resolved gaps only. M is diagonal in value but not in its
-derivatives, which is what makes every higher order right.
+derivatives, which is what makes every higher order right. A caller who takes only its diagonal
+loses that coupling, and `_tie_guard` refuses the derivatives that would need it.
 """
 
 import functools
@@ -17,6 +18,7 @@ from jax.typing import DTypeLike
 from jaxdiff._rule import custom_vjp
 from jaxdiff.linalg._algebra import (
     adjoint,
+    column_maxima,
     conjugated,
     diagonal_matrix,
     hermitian_part,
@@ -26,14 +28,21 @@ from jaxdiff.linalg._algebra import (
     weighted,
 )
 from jaxdiff.linalg._basis import Motion, at_rest, join, moving, split
-from jaxdiff.linalg._ties import Noise, input_rounding, resolution, tested_noise, tie_tolerance
+from jaxdiff.linalg._scale import large_first
+from jaxdiff.linalg._tie_guard import guarded_at_ties
+from jaxdiff.linalg._ties import Spectrum, examined, input_rounding, resolution, tie_tolerance
 
 
 def constant_eigh(a: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The ascending eigenvalues and the eigenvectors of an exactly Hermitian matrix."""
-    # The adjoint is the same matrix, already in LAPACK's column order.
-    v, w = on_finite(lambda a: lax.linalg.eigh(adjoint(a), symmetrize_input=False), a)
-    return w, v
+
+    def decompose(a: jax.Array) -> tuple[jax.Array, jax.Array]:
+        order, places = large_first(column_maxima(a))
+        # The adjoint is the same matrix, already in LAPACK's column order.
+        v, w = lax.linalg.eigh(adjoint(a[order][:, order]), symmetrize_input=False)
+        return w, v[places]
+
+    return on_finite(decompose, a) if a.size else (jnp.diagonal(a).real, a)
 
 
 def invariant_pair(
@@ -45,18 +54,13 @@ def invariant_pair(
     """
     hermitian = hermitian_part(a)
     w, v = constant_eigh(hermitian)
-    rounding = input_rounding(hermitian, v, w, v, given)
     if k is not None:
-        order = _by_magnitude(w, rounding)
-        w, v, rounding = w[order], v[:, order], rounding[order]
+        order = _by_magnitude(w, input_rounding(hermitian, v, w, v, given))
+        w, v = w[order], v[:, order]
     k = len(w) if k is None else k
-    among = across = Noise.ample(w, len(w))
-    if k < len(w):
-        doubtful = jnp.any(jnp.abs(w[None, :k] - w[k:, None]) <= tie_tolerance(w, len(w)))
-        across = tested_noise(hermitian, v, w, v, doubtful)
-    m, motion = _perturbed(
-        k, span_only, a, w, v, (among.widened(rounding), across.widened(rounding))
-    )
+    spectrum, (v,) = examined(hermitian, w, (v,), k, given, span_only)
+    m, motion = _perturbed(k, span_only, a, v, spectrum)
+    m, (motion,) = guarded_at_ties((a, m, (motion,)), spectrum, (v,), given, span_only)
     return m, moving(v[:, :k], motion)
 
 
@@ -71,26 +75,21 @@ def _by_magnitude(w: jax.Array, rounding: jax.Array) -> jax.Array:
 
 @functools.partial(custom_vjp, nondiff_argnums=(0, 1))
 def _perturbed(
-    k: int, span_only: bool, a: jax.Array, w: jax.Array, v: jax.Array, noise: tuple[Noise, Noise]
+    k: int, span_only: bool, a: jax.Array, v: jax.Array, spectrum: Spectrum
 ) -> tuple[jax.Array, Motion]:
-    return diagonal_matrix(w[:k], a), at_rest(v[:, :k])
+    return diagonal_matrix(spectrum.values[:k], a), at_rest(v[:, :k])
 
 
-def _perturbed_fwd(
-    k: int, span_only: bool, a: jax.Array, w: jax.Array, v: jax.Array, noise: tuple[Noise, Noise]
-) -> Any:
-    m, motion = _perturbed(k, span_only, a, w, v, noise)
-    return (m, motion), (a, m, moving(v[:, :k], motion), w, v[:, k:], noise)
+def _perturbed_fwd(k: int, span_only: bool, a: jax.Array, v: jax.Array, spectrum: Spectrum) -> Any:
+    m, motion = _perturbed(k, span_only, a, v, spectrum)
+    return (m, motion), (a, m, moving(v[:, :k], motion), v[:, k:], spectrum)
 
 
 def _perturbed_bwd(k: int, span_only: bool, residuals: Any, cotangents: Any) -> Any:
     # ∂A is the Hermitian part of (X + Q ∂M) Qᴴ, where X M − A X = ∂Q.
-    a, m, q, w, dropped, (among, across) = conjugated(residuals)
+    (a, m, q, dropped), spectrum = conjugated(residuals[:-1]), residuals[-1]
     by_m, by_motion = cotangents
-    rotating, leaving = (
-        among.inverse_gaps(w, slice(k), k),
-        across.inverse_gaps(w, slice(k, None), k),
-    )
+    rotating, leaving = jnp.split(spectrum.inverse_gaps(k), [k])
     if span_only:
         rotating = jnp.zeros_like(rotating)
 
@@ -109,7 +108,7 @@ def _perturbed_bwd(k: int, span_only: bool, residuals: Any, cotangents: Any) -> 
     # the vectors. Unlike a rotation that is no change of gauge, and in a loop it grows.
     inside = hermitian_part(jnp.where(rotating == 0, by_m, inside))
     by_a = product(join(q, Motion(inside, outside)), adjoint(q))
-    return by_a if outside is None else hermitian_part(by_a), None, None, None
+    return by_a if outside is None else hermitian_part(by_a), None, None
 
 
 _perturbed.defvjp(_perturbed_fwd, _perturbed_bwd)

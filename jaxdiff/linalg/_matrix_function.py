@@ -1,5 +1,6 @@
 """Functions of Hermitian matrices."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,16 +10,17 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxdiff._core.compat import is_staging
-from jaxdiff._core.key import TraceCache
+from jaxdiff._core.compat import derivative_order, is_staging
+from jaxdiff._core.ir import Program
+from jaxdiff._core.key import TraceCache, key_of
 from jaxdiff._inputs import working_dtype
 from jaxdiff._sharding import vary_alike
-from jaxdiff.linalg._algebra import hermitian_part, product
+from jaxdiff.linalg._algebra import hermitian_part
 from jaxdiff.linalg._arguments import as_square, each_matrix
 from jaxdiff.linalg._eigh_rule import constant_eigh
 from jaxdiff.linalg._function_rule import on_spectrum
+from jaxdiff.linalg._null_space import guarded_at_zeros, with_exact_zeros
 from jaxdiff.linalg._scalar_function import ScalarFunction, trace_scalar
-from jaxdiff.linalg._ties import input_rounding, resolution, tie_tolerance
 
 
 def matrix_function(a: ArrayLike, fun: Callable[[jax.Array], ArrayLike]) -> jax.Array:
@@ -27,12 +29,13 @@ def matrix_function(a: ArrayLike, fun: Callable[[jax.Array], ArrayLike]) -> jax.
     First and second derivatives are exact wherever `fun` has them on the spectrum, at ties and
     near-ties too. They reach `a` and whatever `fun` closes over.
 
-    If `fun(0)` is finite, an eigenvalue that is only rounding noise counts as 0, so a singular
-    matrix has a square root. If the slope of `fun` there is infinite or NaN, the derivative within
-    the null space counts as 0: exact for every change of `a` that keeps its rank. This does not
-    reach what `fun` closes over: there `sqrt(p * w)` has a NaN gradient in `p`.
+    If `fun` is finite at 0 but not smooth, an eigenvalue that is only rounding counts as 0, so a
+    singular matrix has a square root. A slope that has a limit there gets it. An infinite one has
+    no part in the gradient, which is exact for every change of `a` that keeps its rank; along any
+    other, forward mode gives NaN. There `sqrt(p * w)` has a NaN gradient in `p`.
 
-    Second derivatives underflow where that of `fun` does, as for `log` above 1e18 in float32.
+    A second derivative is NaN where that of `fun` is out of range, as for `log` above 1e17 in
+    float32.
 
     Args:
         a: An array `(..., n, n)`. Only its Hermitian part counts.
@@ -57,7 +60,9 @@ def matrix_function(a: ArrayLike, fun: Callable[[jax.Array], ArrayLike]) -> jax.
     params = [_on_mesh_of(a, p) for p in params]
     if is_staging():
         return _core(fun_of_params)(varied, params)
-    return _cores.get(fun_of_params.key(), (), lambda: _core(fun_of_params))(varied, params)
+    # The rule takes two derivatives of `fun` more than are asked for.
+    key = key_of(Program.of(fun_of_params.jaxpr), derivative_order() + 2)
+    return _cores.get(key, (), lambda: _core(fun_of_params))(varied, params)
 
 
 # Spares eager calls a compilation. `jax.jit` would miss a new lambda, and keep a stale one.
@@ -86,22 +91,11 @@ def _core(fun: ScalarFunction) -> Callable[..., jax.Array]:
 
 def _apply(fun: ScalarFunction, params: list[Any], a: jax.Array, given: DTypeLike) -> jax.Array:
     w, v = constant_eigh(a)
-    at_zero = fun(params, lax.full_like(w, 0, shape=()))
-    noise = _is_noise(lax.stop_gradient(a), w, v, input_rounding(a, v, w, v, given))
-    w = jnp.where(jnp.isfinite(at_zero) & noise, 0, w)
-    if jnp.iscomplexobj(at_zero):
-        a, v = a.astype(at_zero.dtype), v.astype(at_zero.dtype)
-    return on_spectrum(fun, a, params, w, v) if a.size else a
-
-
-def _is_noise(a: jax.Array, w: jax.Array, v: jax.Array, rounding: jax.Array) -> jax.Array:
-    """Which eigenvalues cannot be told from zero.
-
-    A tiny one is real, as in diag(1, 1e-20), if vᴴ A v confirms it and stands clear of the terms
-    that cancel in that sum. `reach` bounds those terms.
-    """
-    rows = jnp.max(jnp.abs(a), axis=1, initial=0)
-    reach, size = product(jnp.sqrt(rows), jnp.abs(v)) ** 2, jnp.abs(w)
-    confirmed = jnp.abs(jnp.sum(v.conj() * product(a, v), axis=0).real - w) < size / 8
-    resolved = confirmed & (size > resolution(w.dtype, len(w)) * reach)
-    return (size <= rounding) | ((size <= tie_tolerance(w, len(w)) + rounding) & ~resolved)
+    f = functools.partial(fun, lax.stop_gradient(params))
+    dtype = jax.eval_shape(f, w).dtype
+    if jnp.issubdtype(dtype, jnp.complexfloating):
+        a, v = a.astype(dtype), v.astype(dtype)
+    if not a.size:
+        return a
+    w = with_exact_zeros(f, lax.stop_gradient(a), w, v, given)
+    return guarded_at_zeros(f, a, on_spectrum(fun, a, params, w, v), w, v, given)

@@ -8,6 +8,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxdiff._inputs import common_dtype
 from jaxdiff.linalg._algebra import adjoint, hermitian_part, product
 from jaxdiff.linalg._arguments import as_matrix, each_matrix
+from jaxdiff.linalg._scale import in_range
 from jaxdiff.linalg._svd_rule import singular_triple
 
 
@@ -17,8 +18,9 @@ def polar(a: ArrayLike) -> tuple[jax.Array, jax.Array]:
     `u` is the closest matrix with orthonormal columns, or orthonormal rows if `a` is wide.
 
     Derivatives of every order are exact at full rank, whatever ties the singular values have. Below
-    full rank `u` is arbitrary on the null space, and does not turn within it. Derivatives of `p`,
-    and of `u` on the range of `p`, are then exact for every change of `a` that keeps its rank.
+    full rank `u` is arbitrary on the null space, and neither factor has a derivative. That of `p`
+    is still exact for every change of `a` that keeps its rank. A loss such as `u @ p`, which needs
+    the arbitrary part to move, gets NaN.
 
     Args:
         a: An array `(..., m, n)`.
@@ -77,5 +79,8 @@ def _linalg_align(basis: jax.Array, reference: jax.Array) -> jax.Array:
 
 
 def _factors(a: jax.Array, given: DTypeLike) -> tuple[jax.Array, jax.Array]:
-    u, m, v = singular_triple(a, min(a.shape), given, span_only=True)
-    return product(u, adjoint(v)), hermitian_part(product(v, m, adjoint(v)))
+    def factors(a: jax.Array) -> tuple[jax.Array, jax.Array]:
+        u, m, v = singular_triple(a, min(a.shape), given, span_only=True)
+        return product(u, adjoint(v)), hermitian_part(product(v, m, adjoint(v)))
+
+    return in_range(factors, (0, 1))(a)

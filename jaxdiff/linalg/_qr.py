@@ -9,9 +9,12 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxdiff._rule import custom_vjp
+from jaxdiff._rule.refusal import guarded
 from jaxdiff.linalg._algebra import adjoint, conjugated, on_finite, product
 from jaxdiff.linalg._arguments import as_matrix, each_matrix
 from jaxdiff.linalg._basis import Motion, at_rest, moving
+from jaxdiff.linalg._qr_guard import Columns, CotangentGuard, TangentGuard
+from jaxdiff.linalg._scale import in_range
 from jaxdiff.linalg._ties import extra_eps, resolution
 from jaxdiff.linalg._triangular import constant_qr, dependent_columns
 
@@ -21,10 +24,9 @@ def qr(a: ArrayLike) -> tuple[jax.Array, jax.Array]:
 
     Derivatives of every order are exact if the first `min(m, n)` columns are independent. A column
     that lies in the span of those before it, up to its own rounding, gets an arbitrary vector in
-    `q`, which moves only to stay orthogonal to them, and on which the later vectors depend. Such
-    columns are this decomposition's tied cluster: the gradient is finite, and exact for any loss
-    that does not split it, by depending on those vectors or by making those columns independent.
-    Otherwise use `polar` or `low_rank`.
+    `q`. The gradient is then exact for a loss that does not need this vector to move, and otherwise
+    NaN in that column and those that it depends on, as for `q @ r` of a tall matrix. Forward mode
+    gives NaN along a change that makes the column independent.
 
     Args:
         a: An array `(..., m, n)`.
@@ -42,15 +44,23 @@ def qr(a: ArrayLike) -> tuple[jax.Array, jax.Array]:
 
 @jax.jit
 def _linalg_qr(a: jax.Array) -> tuple[jax.Array, jax.Array]:
-    return each_matrix(partial(positive_qr, given=a.dtype), a)
+    return each_matrix(in_range(partial(_guarded_qr, given=a.dtype), (0, 1)), a)
 
 
-def positive_qr(a: jax.Array, given: DTypeLike) -> tuple[jax.Array, jax.Array]:
+def _guarded_qr(a: jax.Array, given: DTypeLike) -> tuple[jax.Array, jax.Array]:
     if not a.size:
         return a[:, :0], a[:0]
-    noise = resolution(a.dtype, len(a)) + 2 * extra_eps(given)
+    noise, eps = resolution(a.dtype, len(a)), float(jnp.finfo(a.dtype).eps)
     q, r = on_finite(partial(constant_qr, noise=noise), a)
-    return _factors(q, *_perturbed(noise, a, q, r))
+    columns, terms = Columns.of(r, len(a), noise, given), _perturbed(noise, a, q, r)
+    q, r = _factors(q, *guarded(CotangentGuard(eps ** (2 / 3)), terms, columns, terms[0]))
+    return guarded(TangentGuard((extra_eps(given) or eps) ** (2 / 3)), (a, q, r), columns, r)[1:]
+
+
+def orthonormalised(a: jax.Array) -> jax.Array:
+    """The factor Q of a matrix whose columns are known to be independent."""
+    q, r = on_finite(partial(constant_qr, noise=0.0), a)
+    return moving(q, _perturbed(0.0, a, q, r)[1])
 
 
 def _factors(q: jax.Array, projected: jax.Array, motion: Motion) -> tuple[jax.Array, jax.Array]:

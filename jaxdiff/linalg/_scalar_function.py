@@ -1,22 +1,22 @@
 """Traces the function of `matrix_function`, so that what it closes over becomes an argument."""
 
 import dataclasses
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Jaxpr, Literal
+from jax.extend.core import Jaxpr
 
-from jaxdiff._core.compat import open_jaxpr, without_consts
+from jaxdiff._core.compat import P, open_jaxpr, without_consts
 from jaxdiff._core.ir import Program, all_steps
 from jaxdiff._inputs import as_array
 
 _OP = "linalg.matrix_function"
 # A length that no array inside the function is likely to have.
 _PROBE = 7919
-_REORDERING = {"sort", "rev", "cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"}
+_REORDERING = {P.sort, P.rev, P.cumsum, P.cumprod, P.cummax, P.cummin, P.cumlogsumexp}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -29,19 +29,6 @@ class ScalarFunction:
         """Applies it to each entry of `x`."""
         apply = jax.vmap(lambda x: jax.core.eval_jaxpr(self.jaxpr, params, x)[0])
         return apply(x.ravel()).reshape(x.shape)
-
-    def key(self) -> Hashable:
-        """Equal for two traces only if they are the same function of `params` and `x`."""
-        jaxpr = self.jaxpr
-        inputs = [*jaxpr.constvars, *jaxpr.invars]
-        results = [var for eqn in jaxpr.eqns for var in eqn.outvars]
-        numbers = {var: i for i, var in enumerate(inputs + results)}
-
-        def name(x: Any) -> Hashable:
-            return x.aval, np.asarray(x.val).tobytes() if isinstance(x, Literal) else numbers[x]
-
-        steps = [(e.primitive, e.ctx, *e.params.items(), *map(name, e.invars)) for e in jaxpr.eqns]
-        return *map(name, inputs), *steps, *map(name, jaxpr.outvars)
 
 
 def trace_scalar(fun: Callable[..., Any], x: jax.Array) -> tuple[ScalarFunction, list[Any]]:
@@ -73,16 +60,14 @@ def _require_entrywise(fun: Callable[..., Any], x: jax.Array) -> None:
         jaxpr = jax.make_jaxpr(lambda x: fun(jnp.broadcast_to(x, (_PROBE,))))(x)
     except (TypeError, ValueError):  # It takes only scalars, or its own trace will say why not.
         return
-    if True:
-        for eqn in (step.eqn for step in all_steps(Program.of(jaxpr))):
-            reads, writes = (
-                any(_PROBE in getattr(atom.aval, "shape", ()) for atom in atoms)
-                for atoms in (eqn.invars, eqn.outvars)
+    for step in all_steps(Program.of(jaxpr)):
+        reads, writes = (
+            any(x.is_array and _PROBE in x.shape for x in nodes)
+            for nodes in (step.operands, step.results)
+        )
+        if reads and step.results and (not writes or step.primitive in _REORDERING):
+            raise ValueError(
+                f"{_OP}: `fun` must act on each eigenvalue alone, but it combines them in "
+                f"`{step.primitive}`. Compute what they share outside it, or normalise the result by "
+                "its trace."
             )
-            name = eqn.primitive.name
-            if reads and eqn.outvars and (not writes or name in _REORDERING):
-                raise ValueError(
-                    f"{_OP}: `fun` must act on each eigenvalue alone, but it combines them in "
-                    f"`{name}`. Compute what they share outside it, or normalise the result by "
-                    "its trace."
-                )

@@ -13,7 +13,8 @@ from jaxdiff.linalg._algebra import adjoint, product, weighted
 from jaxdiff.linalg._arguments import as_rank, as_square, each_matrix
 from jaxdiff.linalg._basis import first_largest
 from jaxdiff.linalg._eigh_rule import invariant_pair
-from jaxdiff.linalg._qr import positive_qr
+from jaxdiff.linalg._qr import orthonormalised
+from jaxdiff.linalg._scale import in_range
 
 
 def dominant_subspace(a: ArrayLike, k: int) -> jax.Array:
@@ -23,8 +24,9 @@ def dominant_subspace(a: ArrayLike, k: int) -> jax.Array:
     factor of its projector, so ties within it do not matter.
 
     Derivatives of every order are exact, for any loss, if the `k`-th magnitude exceeds the next.
-    Where `k` cuts through a tied cluster no derivative exists, and the kept vectors of the cluster
-    do not turn to its dropped ones. The backward pass costs O(n² k).
+    Where `k` cuts through an exact tie no derivative exists, and the gradient holds the vectors of
+    that cluster still. If rounding hides the gap, a loss that depends on the choice gets NaN. The
+    backward pass costs O(n² k).
 
     Args:
         a: An array `(..., n, n)`. Only its Hermitian part counts.
@@ -46,10 +48,9 @@ def dominant_subspace(a: ArrayLike, k: int) -> jax.Array:
 def _linalg_dominant_subspace(a: jax.Array, k: int) -> jax.Array:
     def basis(matrix: jax.Array) -> jax.Array:
         _, q = invariant_pair(matrix, k, a.dtype, span_only=True)
-        rotation, _ = positive_qr(adjoint(q[_pivots(lax.stop_gradient(q))]), q.dtype)
-        return product(q, rotation)
+        return product(q, orthonormalised(adjoint(q[_pivots(lax.stop_gradient(q))])))
 
-    return each_matrix(basis, a)
+    return each_matrix(in_range(basis, 0), a)
 
 
 def _pivots(q: jax.Array) -> jax.Array:

@@ -9,6 +9,7 @@ from jaxdiff._inputs import inexact_dtype
 from jaxdiff.linalg._algebra import adjoint, product, real_diagonal
 from jaxdiff.linalg._arguments import as_matrix, as_rank, each_matrix
 from jaxdiff.linalg._basis import with_fixed_phases
+from jaxdiff.linalg._scale import in_range
 from jaxdiff.linalg._svd_rule import singular_triple
 
 Factors = tuple[jax.Array, jax.Array, jax.Array]
@@ -19,11 +20,11 @@ def svd(a: ArrayLike) -> Factors:
 
     The largest entry of each column of `u` is real and positive.
 
-    Singular values that differ only by rounding are tied, and their vectors do not rotate into each
-    other. The zeros form one cluster with the null spaces. So the gradient is finite, and exact for
-    any loss that does not split a tied cluster: one that sees only the spans of its vectors, their
-    product `u @ vh`, and a symmetric function of its values. Otherwise use `low_rank` or `polar`,
-    or `matrix_function` of `a.T @ a`, which also serves for second derivatives of tied values.
+    Singular values that differ only by rounding are tied, and the zeros form one cluster with the
+    null spaces. The gradient is then exact for a loss that sees only the spans of their vectors,
+    the product `u @ vh`, and a symmetric function of their values. What would be wrong is NaN, as
+    are the gradient of `u * f(s) @ vh` and the Hessian of `f(s).sum()`: use `low_rank`, `polar`, or
+    `matrix_function` of `a.T @ a`. Forward mode gives NaN for vectors whose tie it splits.
 
     Args:
         a: An array `(..., m, n)`.
@@ -46,9 +47,9 @@ def truncated_svd(a: ArrayLike, k: int) -> Factors:
     Phases are those of `svd`. The backward pass costs O(m n k), and gaps among the dropped values
     play no part in it.
 
-    The gradient is finite, and exact for any loss that does not split a tied cluster, in the sense
-    of `svd`. Otherwise, as for `u * s @ vh`, use `low_rank`. Where `k` itself cuts through a
-    cluster no derivative exists, and its kept vectors do not turn to its dropped ones.
+    At ties the derivatives are exact or NaN, as in `svd`. For `u * s @ vh`, use `low_rank`. Where
+    `k` itself cuts through an exact tie or through zeros no derivative exists, and the gradient
+    holds the vectors of that cluster still.
 
     Args:
         a: An array `(..., m, n)`.
@@ -70,9 +71,9 @@ def low_rank(a: ArrayLike, k: int) -> jax.Array:
     """Returns the closest matrix of rank at most `k`, in the Frobenius and the spectral norm.
 
     Derivatives of every order are exact if the `k`-th singular value exceeds the next, whatever
-    ties or zeros lie on either side. If those two are tied no derivative exists, and the kept
-    vectors of the cluster do not turn to its dropped ones. For a cluster of zeros that is still
-    exact for every change of `a` that keeps its rank.
+    ties or zeros lie on either side. If those two are equal no derivative exists, and the gradient
+    holds their vectors still. For zeros that is exact for every change of `a` that keeps its rank.
+    If rounding hides the gap between them, the derivatives are NaN.
 
     Args:
         a: An array `(..., m, n)`.
@@ -91,12 +92,14 @@ def low_rank(a: ArrayLike, k: int) -> jax.Array:
 
 @jax.jit
 def _linalg_svd(a: jax.Array) -> Factors:
-    return each_matrix(partial(_factors, k=min(a.shape[-2:]), given=a.dtype), a)
+    return each_matrix(
+        in_range(partial(_factors, k=min(a.shape[-2:]), given=a.dtype), (0, 1, 0)), a
+    )
 
 
 @partial(jax.jit, static_argnums=1)
 def _linalg_truncated_svd(a: jax.Array, k: int) -> Factors:
-    return each_matrix(partial(_factors, k=k, given=a.dtype), a)
+    return each_matrix(in_range(partial(_factors, k=k, given=a.dtype), (0, 1, 0)), a)
 
 
 def _factors(a: jax.Array, k: int, given: DTypeLike) -> Factors:
@@ -114,4 +117,4 @@ def _linalg_low_rank(a: jax.Array, k: int) -> jax.Array:
         u, m, v = singular_triple(matrix, k, a.dtype, span_only=True)
         return product(u, m, adjoint(v))
 
-    return each_matrix(approximate, a)
+    return each_matrix(in_range(approximate, 1), a)

@@ -16,6 +16,7 @@ from jax.typing import DTypeLike
 from jaxdiff._rule import custom_vjp
 from jaxdiff.linalg._algebra import (
     adjoint,
+    column_maxima,
     conjugated,
     diagonal_matrix,
     on_finite,
@@ -24,7 +25,9 @@ from jaxdiff.linalg._algebra import (
     weighted,
 )
 from jaxdiff.linalg._basis import Motion, at_rest, join, moving, split
-from jaxdiff.linalg._ties import Noise, input_rounding, tested_noise, tie_tolerance
+from jaxdiff.linalg._scale import large_first
+from jaxdiff.linalg._tie_guard import guarded_at_ties
+from jaxdiff.linalg._ties import Spectrum, examined
 
 Motions = tuple[Motion, Motion]
 
@@ -33,54 +36,44 @@ def singular_triple(
     a: jax.Array, k: int, given: DTypeLike, *, span_only: bool = False
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Returns U, M and V for the `k` largest singular values. `a` came as dtype `given`."""
-    u, s, vh = on_finite(functools.partial(lax.linalg.svd, full_matrices=False), a)
-    v = adjoint(vh)
-    among = across = Noise.ample(s, max(a.shape))
-    if k and (span_only or k < len(s)):
-        gap = s[k - 1] - s[k] if k < len(s) else s[k - 1]
-        across = tested_noise(a, u, s, v, gap <= 2 * tie_tolerance(s, max(a.shape)))
-    rounding = input_rounding(a, u, s, v, given)
-    noise = among.widened(rounding), across.widened(rounding)
-    m, (left, right) = _perturbed(k, span_only, a, u, s, v, noise)
+    u, s, vh = on_finite(_decompose, a)
+    spectrum, (u, v) = examined(a, s, (u, adjoint(vh)), k, given, span_only)
+    terms = a, *_perturbed(k, span_only, a, u, v, spectrum)
+    m, (left, right) = guarded_at_ties(terms, spectrum, (u, v), given, span_only)
     return moving(u[:, :k], left), m, moving(v[:, :k], right)
+
+
+def _decompose(a: jax.Array) -> tuple[jax.Array, ...]:
+    svd = functools.partial(lax.linalg.svd, full_matrices=False)
+    if not a.size:
+        return svd(a)
+    tall = a.shape[0] >= a.shape[1]
+    order, places = large_first(column_maxima(a if tall else a.T))
+    u, s, vh = svd(a[:, order] if tall else a[order])
+    return (u, s, vh[:, places]) if tall else (u[places], s, vh)
 
 
 @functools.partial(custom_vjp, nondiff_argnums=(0, 1))
 def _perturbed(
-    k: int,
-    span_only: bool,
-    a: jax.Array,
-    u: jax.Array,
-    s: jax.Array,
-    v: jax.Array,
-    noise: tuple[Noise, Noise],
+    k: int, span_only: bool, a: jax.Array, u: jax.Array, v: jax.Array, spectrum: Spectrum
 ) -> tuple[jax.Array, Motions]:
-    return diagonal_matrix(s[:k], a), (at_rest(u[:, :k]), at_rest(v[:, :k]))
+    return diagonal_matrix(spectrum.values[:k], a), (at_rest(u[:, :k]), at_rest(v[:, :k]))
 
 
 def _perturbed_fwd(
-    k: int,
-    span_only: bool,
-    a: jax.Array,
-    u: jax.Array,
-    s: jax.Array,
-    v: jax.Array,
-    noise: tuple[Noise, Noise],
+    k: int, span_only: bool, a: jax.Array, u: jax.Array, v: jax.Array, spectrum: Spectrum
 ) -> Any:
-    m, (left, right) = results = _perturbed(k, span_only, a, u, s, v, noise)
+    m, (left, right) = results = _perturbed(k, span_only, a, u, v, spectrum)
     kept = moving(u[:, :k], left), m, moving(v[:, :k], right)
-    return results, (a, *kept, s, u[:, k:], v[:, k:], noise)
+    return results, (a, *kept, u[:, k:], v[:, k:], spectrum)
 
 
 def _perturbed_bwd(k: int, span_only: bool, residuals: Any, cotangents: Any) -> Any:
     # ∂A = X Vᴴ + U Yᴴ + U ∂M Vᴴ, where X M − A Y = ∂U and Y M − Aᴴ X = ∂V.
-    a, u, m, v, s, dropped_u, dropped_v, (among, across) = conjugated(residuals)
+    (a, u, m, v, dropped_u, dropped_v), spectrum = conjugated(residuals[:-1]), residuals[-1]
     by_m, by_motions = cotangents
-    rotating, leaving = (
-        among.inverse_gaps(s, slice(k), k),
-        across.inverse_gaps(s, slice(k, None), k),
-    )
-    against = across.inverse_sums(s, k)
+    rotating, leaving = jnp.split(spectrum.inverse_gaps(k), [k])
+    against = spectrum.inverse_gaps(k, sign=1)
     if span_only:
         rotating = jnp.zeros_like(rotating)
 
@@ -94,7 +87,7 @@ def _perturbed_bwd(k: int, span_only: bool, residuals: Any, cotangents: Any) -> 
         outside = _outside(
             (b[0].outside, b[1].outside),
             (dropped_u, dropped_v),
-            (leaving, against[k:], across.inverses(s, k)),
+            (leaving, against[k:], spectrum.inverses(k)),
         )
         return Motion(inside[0], outside[0]), Motion(inside[1], outside[1])
 
@@ -104,7 +97,7 @@ def _perturbed_bwd(k: int, span_only: bool, residuals: Any, cotangents: Any) -> 
     by_a = product(join(u, Motion(inside, x.outside)), adjoint(v))
     if y.outside is not None:
         by_a += product(u, adjoint(y.outside - product(v, product(adjoint(v), y.outside))))
-    return by_a, None, None, None, None
+    return by_a, None, None, None
 
 
 _perturbed.defvjp(_perturbed_fwd, _perturbed_bwd)

@@ -1,11 +1,10 @@
-"""When two eigenvalues or singular values count as equal.
+"""Which eigenvalues or singular values rounding cannot tell apart, and a basis for their vectors.
 
-Among the vectors that a caller gets one by one, a gap that is only rounding must never pass for a
-real one: its term would be noise over noise. There the tolerance has room to spare. Across the cut
-of a truncation, and between the two sides of a polar factor, a term that is left out is the greater
-harm, since decaying spectra put real values far below that tolerance. There each value is tested.
+Values that are well apart on the scale of the largest need no further thought. For the others each
+value gets a bound of its own, since a graded matrix fixes its small values far better than that.
 """
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -15,8 +14,10 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
+from jaxdiff._branch import quick_or_careful
 from jaxdiff._inputs import inexact_dtype, working_dtype
-from jaxdiff.linalg._algebra import adjoint, product, weighted
+from jaxdiff.linalg._algebra import adjoint, diagonal_matrix, product
+from jaxdiff.linalg._basis import ANGLE, generic_turn, tilted, unitary
 
 
 def resolution(dtype: DTypeLike, size: int) -> float:
@@ -25,7 +26,7 @@ def resolution(dtype: DTypeLike, size: int) -> float:
 
 
 def tie_tolerance(spectrum: jax.Array, size: int) -> jax.Array:
-    """Values no further apart than this are tied, and one no larger is zero.
+    """Values further apart than this are never tied.
 
     Args:
         spectrum: The eigenvalues or singular values along the last axis, which the result lacks.
@@ -43,82 +44,134 @@ def extra_eps(given: DTypeLike) -> float:
 def input_rounding(
     a: jax.Array, u: jax.Array, values: jax.Array, v: jax.Array, given: DTypeLike
 ) -> jax.Array:
-    """How far each value has moved because `a` came in half precision.
-
-    Half an ulp in each entry moves uᴴ A v by at most eps |u|ᵀ |A| |v| / 2. There is no room to
-    spare in this bound: with two or three digits, any would swallow ordinary gaps.
-    """
+    """How far each value has moved because `a` came in half precision."""
     if not extra_eps(given) or not a.size:
         return 0 * jnp.abs(values)  # Unlike a constant, this is sharded as the values are.
     tiny = float(jnp.finfo(given).tiny)  # Below it, an ulp no longer shrinks.
-    entries = jnp.maximum(jnp.abs(lax.stop_gradient(a)), tiny)
-    reach = jnp.sum(jnp.abs(u) * product(entries, jnp.abs(v)), axis=0)
+    reach = _reach(jnp.maximum(jnp.abs(lax.stop_gradient(a)), tiny), u, v)
     # In a large matrix the errors do not all pull one way.
     limit = jnp.max(jnp.abs(values)) + math.sqrt(max(a.shape)) * tiny
     return extra_eps(given) / 2 * jnp.minimum(reach, limit)
 
 
-class Noise(NamedTuple):
-    """For each value of a spectrum, how far rounding may have moved it."""
-
-    from_zero: jax.Array
-    from_tie: jax.Array  # Two values share the tolerance of their gap.
-
-    @classmethod
-    def ample(cls, values: jax.Array, size: int) -> "Noise":
-        tolerance = jnp.broadcast_to(tie_tolerance(values, size), values.shape)
-        return cls(tolerance, tolerance / 2)
-
-    def widened(self, rounding: jax.Array) -> "Noise":
-        return Noise(self.from_zero + rounding, self.from_tie + rounding)
-
-    def inverse_gaps(self, values: jax.Array, rows: slice, k: int) -> jax.Array:
-        """1 / (valuesⱼ − valuesᵢ) for i in `rows` and j below `k`, and 0 at ties."""
-        gaps = values[None, :k] - values[rows, None]
-        return _inverse(gaps, self.from_tie[None, :k] + self.from_tie[rows, None])
-
-    def inverse_sums(self, values: jax.Array, k: int) -> jax.Array:
-        """1 / (valuesⱼ + valuesᵢ) for j below `k`, and 0 between zeros."""
-        sums = values[None, :k] + values[:, None]
-        return _inverse(sums, self.from_zero[None, :k] + self.from_zero[:, None])
-
-    def inverses(self, values: jax.Array, k: int) -> jax.Array:
-        return _inverse(values[:k], self.from_zero[:k])
+def _reach(a: jax.Array, u: jax.Array, v: jax.Array) -> jax.Array:
+    """|u|ᵀ |A| |v|: an ulp in each entry moves uᴴ A v by at most eps times this."""
+    return jnp.sum(jnp.abs(u) * product(jnp.abs(a), jnp.abs(v)), axis=0)
 
 
-def _inverse(gaps: jax.Array, tolerance: jax.Array) -> jax.Array:
-    """Nothing is broadened: every resolved gap keeps its true term."""
-    tied = jnp.abs(gaps) <= tolerance
+class Spectrum(NamedTuple):
+    """The values of a decomposition, and what rounding has done to each."""
+
+    values: jax.Array
+    noise: jax.Array  # Two values are tied if they differ by no more than the sum of theirs.
+    exact: jax.Array  # Whether its ties are known to be exact, and not only too close to tell.
+    reach: jax.Array  # How far it can move if each entry of the matrix changes by its own size.
+
+    def blur(self, eps: float) -> jax.Array:
+        """At this precision, the term of a gap below the sum of two of these has no digits."""
+        return 3 * eps * self.reach
+
+    def tied(self, k: int, sign: int = -1) -> jax.Array:
+        """For j below `k`, whether valuesⱼ + sign · valuesᵢ is only noise."""
+        gaps = self.values[None, :k] + sign * self.values[:, None]
+        return jnp.abs(gaps) <= self.noise[None, :k] + self.noise[:, None]
+
+    @property
+    def null(self) -> jax.Array:
+        return jnp.abs(self.values) <= self.noise
+
+    def inverse_gaps(self, k: int, sign: int = -1) -> jax.Array:
+        """1 / (valuesⱼ + sign · valuesᵢ) for j below `k`, and 0 at ties. Nothing is broadened."""
+        return _inverse(self.values[None, :k] + sign * self.values[:, None], self.tied(k, sign))
+
+    def inverses(self, k: int) -> jax.Array:
+        return _inverse(self.values, self.null)[:k]
+
+
+def _inverse(gaps: jax.Array, tied: jax.Array) -> jax.Array:
     return jnp.where(tied, 0, 1 / jnp.where(tied, 1, gaps))
 
 
-def tested_noise(
-    a: jax.Array, u: jax.Array, values: jax.Array, v: jax.Array, doubtful: jax.Array
-) -> Noise:
-    """The noise that A V = U diag(values) shows, if `doubtful`, and never more than is ample."""
-    a, ample = lax.stop_gradient(a), Noise.ample(values, max(a.shape))
+def measured(a: jax.Array, u: jax.Array, values: jax.Array, v: jax.Array) -> Spectrum:
+    """Checks Uᴴ A V against the values. Each is `exact` if its own vectors show no error."""
+    size, eps = max(a.shape), float(jnp.finfo(a.dtype).eps)
+    tolerance, reach = tie_tolerance(values, size), _reach(a, u, v)
+    defect = jnp.abs(product(adjoint(u), product(a, v)) - diagonal_matrix(values, a))
+    near = jnp.abs(values[None] - values[:, None]) <= tolerance
+    error = jnp.max(jnp.where(near, jnp.maximum(defect, defect.T), 0), axis=0)
+    # An error that stands out from the rounding of this very test may be 3% of a gap.
+    proven = jnp.minimum(32 * (error - 2 * eps * reach), tolerance / 3)
+    noise = resolution(a.dtype, size) / 2 * jnp.abs(values) + jnp.maximum(10 * eps * reach, proven)
+    # In a large matrix the entries do not all pull one way.
+    reach = jnp.minimum(reach, jnp.max(jnp.abs(values)))
+    return Spectrum(values, jnp.minimum(noise, tolerance / 2), error == 0, reach)
 
-    def test(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        return ~state[0], jnp.minimum(state[1], _errors(a, u, values, v, state[1]))
 
-    # Under `vmap` a `cond` would test always, and this only if some matrix needs it.
-    errors = lax.while_loop(lambda state: state[0], test, (doubtful, ample.from_zero))[1]
-    return Noise(errors, jnp.minimum(errors, ample.from_tie))
+Sides = tuple[jax.Array, ...]  # The vectors: one matrix for `eigh`, and two for `svd`.
 
 
-def _errors(
-    a: jax.Array, u: jax.Array, values: jax.Array, v: jax.Array, tolerance: jax.Array
-) -> jax.Array:
-    # Were the work independent of the loop's state, it could be hoisted out and always done.
-    a = jnp.where(tolerance[0] > 0, a, 0)
-    eps, sizes, image = float(jnp.finfo(a.dtype).eps), jnp.abs(values), product(a, v)
-    unconfirmed = jnp.abs(jnp.sum(u.conj() * image, axis=0).real - values)
-    # This bounds the terms that cancel in uᴴ A v, and so what the rounding of A does to it.
-    rows, columns = (jnp.sqrt(jnp.max(jnp.abs(a), axis=axis)) for axis in (1, 0))
-    reach = eps * product(rows, jnp.abs(u)) * product(columns, jnp.abs(v))
-    # Noise can confirm itself by chance. Below eps, only a value whose vectors are exact counts.
-    residual = jnp.sum(jnp.abs(image - weighted(u, values)), axis=0)
-    if u is not v:
-        residual += jnp.sum(jnp.abs(product(adjoint(a), u) - weighted(v, values)), axis=0)
-    floor = jnp.minimum(residual, eps / 2 * jnp.max(sizes))
-    return resolution(a.dtype, max(a.shape)) / 2 * sizes + 2 * unconfirmed + reach + floor
+def examined(
+    a: jax.Array, values: jax.Array, sides: Sides, k: int, given: DTypeLike, span_only: bool
+) -> tuple[Spectrum, Sides]:
+    """Finds the ties that touch the first `k` vectors, and gives each cluster a generic basis.
+
+    In such a basis the diagonal of a cluster's block shows whether the whole block is a multiple of
+    the identity. In LAPACK's, which is often the axes, it does not.
+
+    Args:
+        a: The matrix.
+        values: Its eigenvalues or singular values.
+        sides: Their vectors.
+        k: How many are kept.
+        given: The dtype that `a` came in.
+        span_only: Whether the caller sees only the span of the kept vectors.
+    """
+    top = jnp.broadcast_to(jnp.max(jnp.abs(values), initial=0), values.shape)
+    spectrum = Spectrum(values, resolution(a.dtype, max(a.shape)) / 2 * top, top < 0, top)
+    if not a.size:
+        return spectrum, sides
+    half = 0.0 if span_only else extra_eps(given)
+    careful = functools.partial(_careful, lax.stop_gradient(a), values, sides, k, half, span_only)
+    if half:
+        return careful()
+    return quick_or_careful(
+        lambda: (~_involved(spectrum, k, len(sides), span_only), (spectrum, sides)), careful
+    )
+
+
+def _involved(spectrum: Spectrum, k: int, sides: int, span_only: bool) -> jax.Array:
+    """Which values have a tie that the caller can see."""
+    n = len(spectrum.values)
+    rows, columns = (lax.broadcasted_iota("int32", (n, k), axis) for axis in (0, 1))
+    pairs = spectrum.tied(k) & (rows >= k if span_only else rows != columns)
+    involved = pairs.any(axis=1) | jnp.pad(pairs.any(axis=0), (0, n - k))
+    return involved | (spectrum.null & spectrum.null[:k].any()) if sides == 2 else involved
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4, 5))  # Traced once, though it serves two branches.
+def _careful(
+    a: jax.Array, values: jax.Array, sides: Sides, k: int, half: float, span_only: bool
+) -> tuple[Spectrum, Sides]:
+    n, spectrum = len(values), measured(a, sides[0], values, sides[-1])
+    tied, null = spectrum.tied(n), spectrum.null & (len(sides) == 2)
+    equal = (values[None] == values[:, None]) & spectrum.exact[:, None]
+    exact = jnp.all(equal | ~tied, axis=0) & ((values == 0) | ~null)
+
+    widest, distinct = (
+        spectrum._replace(noise=spectrum.noise + spectrum.blur(half)),
+        ~jnp.eye(n, dtype=bool),
+    )
+    involved = _involved(widest, k, len(sides), span_only)
+    pairs = widest.tied(n) & involved[None] & involved[:, None] & distinct
+    # Vectors that only half precision confuses are well defined, and must not visibly move.
+    angles = pairs.astype(values.dtype) * jnp.where(tied, ANGLE, ANGLE / 256)
+    turn = generic_turn(angles, a.dtype, seed=1)
+    if len(sides) == 1:
+        return spectrum._replace(exact=exact), (product(sides[0], unitary(turn)),)
+    # Nothing ties the two vectors of a zero to each other, or to the span of a thin factor.
+    null &= involved
+    apart = generic_turn((null[None] & null[:, None]).astype(values.dtype) * ANGLE, a.dtype, seed=2)
+    # As one batch: two batched LAPACK calls side by side can deadlock XLA's thread pool.
+    both = jax.vmap(unitary)(jnp.stack([turn + apart, turn]))
+    sides = tuple(tilted(product(q, both[i]), null) for i, q in enumerate(sides))
+    return spectrum._replace(exact=exact), sides

@@ -4,8 +4,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxdiff._entrywise import exponent_of, largest_part, power_of_two, reciprocal_or_zero, squared
-from jaxdiff.linalg._algebra import adjoint, product, weighted
+from jaxdiff._entrywise import exponent_of, power_of_two, reciprocal_or_zero, squared
+from jaxdiff.linalg._algebra import adjoint, column_maxima, product, weighted
+from jaxdiff.linalg._basis import tilted
 
 Factors = tuple[jax.Array, jax.Array]
 
@@ -13,35 +14,27 @@ Factors = tuple[jax.Array, jax.Array]
 def constant_qr(a: jax.Array, noise: float) -> Factors:
     """Thin factors, where the diagonal of R is real and not negative.
 
-    The arbitrary vector of a dependent column can help to span a later column, as it often does
-    in a sparse matrix. That one then looks dependent too, and the rule would not follow it out of
-    the span of Q. Only a tall matrix has such a direction to lose.
+    In a tall matrix, the vector of a dependent column is generic and orthogonal to all columns.
+    LAPACK's can help to span a later column, as it often does in a sparse matrix. That one would
+    then look dependent too, and the rule would not follow it out of the span of Q.
 
     `noise` is the relative error of a column.
     """
     q, r = _householder(a)
-    m, k = q.shape
-    if m == k or k == 1:
+    if q.shape[0] == q.shape[1]:
         return q, r
-    dependent = dependent_columns(r, noise)
-    significant = largest_part(r) > _tolerances(r, noise)[None]
-    # Doubtful are the dependent columns, other than padding, from the first use of such a vector.
-    used = jnp.any(dependent[:, None] & significant, axis=0)
-    hidden = jnp.any(dependent & significant.any(axis=0) & (jnp.cumsum(used) > 0))
     # Under `vmap` a `cond` would do the repair always, and this only if some matrix needs it.
     state = lax.while_loop(
-        lambda s: s[0], lambda s: (~s[0], _echelon(*s[1], noise)), (hidden, (q, r))
+        lambda s: s[0],
+        lambda s: (~s[0], _echelon(*s[1], noise)),
+        (dependent_columns(r, noise).any(), (q, r)),
     )
     return state[1]
 
 
 def dependent_columns(r: jax.Array, noise: float) -> jax.Array:
     """Which diagonal entries of the square `r` are only rounding."""
-    return jnp.diagonal(r).real <= _tolerances(r, noise)
-
-
-def _tolerances(r: jax.Array, noise: float) -> jax.Array:
-    return noise * jnp.max(largest_part(r), axis=0)
+    return jnp.diagonal(r).real <= noise * column_maxima(r)
 
 
 def _householder(a: jax.Array) -> Factors:
@@ -56,7 +49,7 @@ def _householder(a: jax.Array) -> Factors:
 def _echelon(q: jax.Array, r: jax.Array, noise: float) -> Factors:
     """Turns the factors so that the vectors of dependent columns are orthogonal to all columns."""
     k = len(r)
-    units = weighted(r, power_of_two(-exponent_of(jnp.max(largest_part(r), axis=0))))
+    units = weighted(r, power_of_two(-exponent_of(column_maxima(r))))
 
     def gram_schmidt(z: jax.Array, j: jax.Array) -> tuple[jax.Array, jax.Array]:
         rest = units[:, j][:, None]
@@ -72,4 +65,4 @@ def _echelon(q: jax.Array, r: jax.Array, noise: float) -> Factors:
     z = _householder(z[:, order])[0][:, jnp.argsort(order)]
     turned = product(adjoint(z), r)
     turned = jnp.where(jnp.eye(k, dtype=bool), turned.real.astype(r.dtype), jnp.triu(turned))
-    return product(q, z), jnp.where(independent[:, None], turned, 0)
+    return tilted(product(q, z), ~independent), jnp.where(independent[:, None], turned, 0)

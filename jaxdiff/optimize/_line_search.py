@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
+from jaxdiff._core.compat import zoom_linesearch
 from jaxdiff._sharding import vary_over, varying_axes
 
 _MOST_STEPS = 30
@@ -67,9 +68,6 @@ def _zoom_per_shard(
     value_fn: Any, trial: jax.Array, value: jax.Array, gradient: jax.Array, rtol: float
 ) -> Search:
     """The same search. optax starts its own loop from constants, which `shard_map` rejects."""
-    # optax does not export the parts of its loop. Imported here, a move could break nothing else.
-    from optax._src.linesearch import zoom_linesearch
-
     init, advance, running = zoom_linesearch(
         _MOST_STEPS, approx_dec_rtol=rtol, interval_threshold=0
     )

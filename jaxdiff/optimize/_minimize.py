@@ -108,7 +108,7 @@ def minimize(
     plain, both = (trace(f, start, (fixed, *args), integers=True) for f in (loss, with_gradient))
     options = _Options(optimizer, tree, bool(has_aux), bool(progress))
     operands = Operands(start, limits, plain.operands, both.operands)
-    result = run_compiled(_solve, (plain.jaxpr, both.jaxpr), options, operands, gtol, max_steps)
+    result = run_compiled(_solve, (plain.jaxpr, both.jaxpr), 1, options, operands, gtol, max_steps)
     if progress and not is_staging():
         jax.block_until_ready(result)  # Or a notebook would draw the bar under a later cell.
     return result._replace(

@@ -9,7 +9,8 @@ from typing import Any
 
 import jax
 
-from jaxdiff._core.compat import checks_vma
+from jaxdiff._core.compat import P, checks_vma
+from jaxdiff._core.ir import Program, all_steps
 from jaxdiff._sharding import manual_axes, vary_over, varying_axes
 
 Axes = frozenset[str]
@@ -32,12 +33,12 @@ def separate_axes(op: str, loss: Callable[[Any], jax.Array], params: Any, *other
     if not suspects:
         return axes
     program = jax.make_jaxpr(jax.value_and_grad(loss))(vary_over(axes, params))
-    for eqn in (eqn for scope in scopes(Scope.of(program)) for eqn in scope.jaxpr.eqns):
-        shared = suspects.intersection(getattr(effect, "name", None) for effect in eqn.effects)
-        if shared and eqn.primitive.name != "axis_index" and not any(True for _ in subjaxprs(eqn)):
+    for step in all_steps(Program.of(program)):
+        shared = suspects.intersection(getattr(effect, "name", None) for effect in step.eqn.effects)
+        if shared and step.primitive is not P.axis_index and not step.control:
             raise ValueError(
                 f"{op}: the problem may differ between the shards of {sorted(shared)}, so each "
-                f"would take its own steps, but the loss joins them with {eqn.primitive.name}. For "
+                f"would take its own steps, but the loss joins them with {step.primitive}. For "
                 "one problem, keep shard_map inside the loss and optimise outside it. For separate "
                 "problems, use jax.vmap, or a loss with no collective (masked.apply has one)."
             )

@@ -15,7 +15,7 @@ slow = pytest.mark.slow
 
 def whole_clusters(w, v):
     """What a loss may see if columns 1 and 2 are tied. Column 0 keeps its phase."""
-    return v[:, 0], v[:, 1:3] @ h(v[:, 1:3]), w[:1] / w[0], (w[1:2] + w[2:3]) / w[0]
+    return v[:, 0], v[:, 1:3] @ h(v[:, 1:3]), w[:1], w[1:2] + w[2:3]
 
 
 @pytest.mark.parametrize("dtype", [np.complex128, pytest.param(np.float32, marks=slow)])

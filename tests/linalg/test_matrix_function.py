@@ -166,3 +166,66 @@ def test_eager_calls_see_new_values_and_compile_once(caplog):
         result = scaled(five)
     assert "Compiling" not in caplog.text
     assert result[0, 0] == 5
+
+
+def both_gradients(fun, a):
+    def loss(a):
+        return jd.linalg.matrix_function(a, fun)[0, 1]
+
+    return quick_jit(lambda a: (jax.grad(loss)(a)[0, 1], jax.jacfwd(loss)(a)[0, 1]))(a)
+
+
+@pytest.mark.parametrize(
+    ("fun", "slope"),
+    [
+        (lambda w: jnp.cos(jnp.sqrt(w)), -0.5),
+        pytest.param(lambda w: 1 + w + w * jnp.sqrt(w), 1, marks=slow),
+        pytest.param(lambda w: jnp.sinc(jnp.sqrt(w)), np.nan, marks=slow),
+    ],
+    ids=["cosine", "power", "cancelled"],
+)
+def test_a_slope_that_jax_misses_at_zero_is_its_limit_or_refused(fun, slope):
+    found = both_gradients(fun, np.diag(np.float32([0, 0, 2])))
+    np.testing.assert_allclose(found, [slope / 2] * 2, rtol=1e-6)
+
+
+@slow
+def test_what_is_missing_at_zero_is_refused_only_along_changes_that_raise_the_rank():
+    def loss(t, direction):
+        a = np.diag([0.0, 0, 4]) + t * direction
+        return jd.linalg.matrix_function(a, lambda w: jnp.cos(jnp.sqrt(w))).sum()
+
+    modes = jax.grad, jax.jacfwd
+    run = quick_jit(lambda d: [outer(inner(loss))(0.0, d) for outer in modes for inner in modes])
+    assert np.isnan(run(np.diag([1.0, 0, 0]))).all()
+    np.testing.assert_allclose(run(np.diag([0.0, 0, 1])), np.sin(2) / 32 - np.cos(2) / 16)
+    assert np.isnan(both_gradients(jnp.sqrt, np.diag([0.0, 0, 2]))[1])
+
+
+@slow
+@pytest.mark.parametrize(
+    ("fun", "curvature"),
+    [(jnp.log, lambda s: -2), (lambda w: w * jnp.log(w), lambda s: 3 * s), (jnp.sqrt, None)],
+    ids=["log", "entropy", "root"],
+)
+def test_a_curvature_that_underflows_is_refused(fun, curvature):
+    def loss(t, scale):
+        return jnp.trace(jd.linalg.matrix_function(t * scale * np.diag(np.float32([1, 2])), fun))
+
+    curvature = curvature or (lambda s: -(1 + 2**0.5) / 4 * s**0.5)
+    run, scales = quick_jit(jax.hessian(loss)), np.float32(10.0 ** np.arange(-12, 36.5, 0.5))
+    found = np.array([run(np.float32(1), s) / curvature(float(s)) for s in scales])
+    assert np.all(np.isnan(found) | (np.abs(found - 1) < 1e-3))
+    assert np.isfinite(found[scales < 1e17]).all()
+
+
+@slow
+def test_a_jump_is_told_from_noise_and_from_a_tie():
+    def noisy(w):
+        return jnp.exp(w / 100) - 1 + jnp.where(w > 2, 1e-5, 0)
+
+    found = both_gradients(noisy, np.diag(np.float32([1.999, 2.001, 300])))
+    np.testing.assert_allclose(found, (np.exp(0.02) / 100 + 1e-5 / 0.002) / 2, rtol=1e-2)
+    found = both_gradients(lambda w: jnp.exp(w) - 1, np.diag(np.float32([1e-9, 2e-9])))
+    np.testing.assert_allclose(found, 0.5, rtol=1e-6)
+    np.testing.assert_allclose(both_gradients(jnp.sign, np.diag(np.float32([-1, 1, 1e7]))), 0.5)

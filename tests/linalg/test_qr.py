@@ -1,6 +1,7 @@
 """`qr` against Gram–Schmidt at 60 digits."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -27,14 +28,19 @@ def test_full_rank(shape, dtype):
     )
 
 
+@pytest.mark.slow
 def test_dependent_columns_leave_the_rest_exact():
     def found(a):
         q, r = jd.linalg.qr(a)
-        return q[:, 0], r[0], q @ r, h(r) @ r
+        return q[:, 0], r[0]
 
     def expected(a):
         q = oracle.qr(a[:, :1])[0]
-        return q[:, 0], (h(q) @ a)[0], a, h(a) @ a
+        return q[:, 0], (h(q) @ a)[0]
+
+    def gram(a):
+        r = jd.linalg.qr(a)[1]
+        return h(r) @ r
 
     rng = np.random.default_rng(1)
     curves = [curve(rng, [2, 1, 0, 0], float, (5, 4), keep_rank=True) for _ in range(3)]
@@ -46,6 +52,7 @@ def test_dependent_columns_leave_the_rest_exact():
     block = [base[0] * exact([1, 1, 1, 0, 0])[:, None], *base[1:]]
     curves.append([x * exact([1, 0, 1, 1]) for x in block])
     assert_matches(found, expected, curves, float)
+    assert_matches(gram, lambda a: h(a) @ a, curves, float)
 
 
 def test_a_dependent_column_hides_no_independent_one():
@@ -63,3 +70,33 @@ def test_a_dependent_column_hides_no_independent_one():
     np.testing.assert_allclose(h(q) @ q - np.eye(4), 0, atol=1e-14)
     diagonal = np.diagonal(r, axis1=1, axis2=2)
     assert not np.tril(r, -1).any() and np.array_equal(diagonal, np.abs(diagonal))
+
+
+def test_a_change_that_raises_the_rank_is_refused_and_spares_the_other_columns():
+    """The loss is linear in `q @ r`, on one entry that no axis chosen for the padding would see."""
+    weights = np.zeros((5, 3))
+    weights[:, :2], weights[4, 2] = np.arange(10).reshape(5, 2), 1
+
+    def loss(a):
+        return (jnp.matmul(*jd.linalg.qr(a)) * weights).sum()
+
+    a, run = np.eye(5, 3) * [1, 2, 0], quick_jit(lambda a: (jax.grad(loss)(a), jax.jacfwd(loss)(a)))
+    for gradient in run(a):
+        np.testing.assert_allclose(gradient[:, :2], weights[:, :2], atol=1e-14)
+        assert np.isnan(gradient[2:, 2]).all()
+
+
+@pytest.mark.slow
+def test_a_square_singular_product_has_its_gradient_unless_the_loss_trims_r():
+    a, weights = np.random.default_rng(3).normal(size=(2, 4, 4))
+    a[:, 1] = 2 * a[:, 0]
+
+    def gradient(trim):
+        def loss(a):
+            q, r = jd.linalg.qr(a)
+            return (q @ trim(r) * weights).sum()
+
+        return quick_jit(jax.grad(loss))(a)
+
+    np.testing.assert_allclose(gradient(lambda r: r), weights, atol=1e-14)
+    assert np.isnan(gradient(jnp.triu)[:, :2]).all()

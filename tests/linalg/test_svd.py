@@ -15,7 +15,7 @@ SCALES = 1e-9, 1e9
 def whole_clusters(u, s, vh):
     """What a loss may see if values 1 and 2 are tied. The first pair keeps its phase."""
     left, right = u[:, 1:3], vh[1:3]
-    return u[:, 0], vh[0], left @ h(left), h(right) @ right, left @ right, (s[1:2] + s[2:3]) / s[0]
+    return u[:, 0], vh[0], left @ h(left), h(right) @ right, left @ right, s[1:2] + s[2:3]
 
 
 @pytest.mark.parametrize(
@@ -91,18 +91,13 @@ def test_polar(shape, dtype):
 
 
 def test_polar_below_full_rank_is_exact_while_the_rank_stays():
-    def determined(u, p):
-        return p, u @ p @ p
-
     rng = np.random.default_rng(3)
     curves = [
         curve(rng, s, float, (5, 4), rotate=r, keep_rank=True)
         for s in ([2, 2, 0, 0], [3, 2, 1, 0], [1, 0, 0, 0])
         for r in (True, False)
     ]
-    assert_matches(
-        lambda a: determined(*jd.linalg.polar(a)), lambda a: determined(*polar(a)), curves, float
-    )
+    assert_matches(lambda a: jd.linalg.polar(a)[1], lambda a: polar(a)[1], curves, float)
 
 
 def test_align_undoes_any_change_of_gauge():
@@ -113,3 +108,15 @@ def test_align_undoes_any_change_of_gauge():
     found = quick_jit(jd.linalg.align)(basis @ gauges, np.broadcast_to(reference, (20, 5, 3)))
     u, _, vh = np.linalg.svd(h(basis) @ reference)
     np.testing.assert_allclose(found, np.broadcast_to(basis @ u @ vh, found.shape), atol=1e-13)
+
+
+@slow
+@pytest.mark.parametrize("scale", [1e-36, 1e37])
+def test_low_rank_at_the_ends_of_the_range(scale):
+    """It is homogeneous, so its derivative is that at scale 1."""
+    a, d, c = curve(np.random.default_rng(5), [3, 2, 1], float, (4, 3))
+    expected = oracle.expected(best, [(a, d, c)])[0, 1].real
+    a, d = oracle.rounded(a * scale, np.float32), oracle.rounded(d, np.float32)
+    for mode in jax.jacfwd, jax.jacrev:
+        jacobian = quick_jit(mode(lambda a: jd.linalg.low_rank(a, 2).ravel()))(a)
+        np.testing.assert_allclose(np.tensordot(jacobian, d), expected, atol=3e-5)

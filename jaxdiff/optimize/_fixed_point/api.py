@@ -83,7 +83,7 @@ def fixed_point(
         )
     options = _checked_tol(tol), _checked_max_steps(max_steps)
     step, start = trace_step(fun, init, args)
-    value, *diagnostics = run_compiled(_solve, (step.jaxpr,), options, start, step.operands)
+    value, *diagnostics = run_compiled(_solve, (step.jaxpr,), 0, options, start, step.operands)
     return FixedPointResult(jax.tree.unflatten(step.tree, value), *diagnostics)
 
 

@@ -1,0 +1,100 @@
+"""Refuses the derivatives of `qr` that would have to make a dependent column independent.
+
+The vector of such a column is held still, so Q R cannot follow it out of the span of Q, and R
+follows it within that span only by entries below the diagonal.
+"""
+
+import dataclasses
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jaxdiff._entrywise import largest_part, reciprocal_or_zero
+from jaxdiff._rule.refusal import Order, spoiled
+from jaxdiff.linalg._algebra import adjoint, column_maxima
+from jaxdiff.linalg._basis import Motion
+from jaxdiff.linalg._ties import extra_eps
+from jaxdiff.linalg._triangular import dependent_columns
+
+
+class Columns(NamedTuple):
+    """What is known of the columns."""
+
+    sizes: jax.Array  # The largest entry of each column of R. The rest is for the leading ones.
+    pivots: jax.Array
+    dependent: jax.Array
+    close: jax.Array  # So nearly dependent that half precision loses the digits of its term.
+
+    @classmethod
+    def of(cls, r: jax.Array, height: int, noise: float, given: DTypeLike) -> "Columns":
+        square = r[:, : len(r)]
+        free = jnp.arange(len(r)) < height - 1  # The last vector of a basis has nowhere to turn.
+        dependent = free & dependent_columns(square, noise)
+        close = free & dependent_columns(square, 4 * extra_eps(given)) & ~dependent
+        return cls(column_maxima(r), jnp.diagonal(r).real, dependent, close)
+
+
+@dataclasses.dataclass(frozen=True)
+class TangentGuard:
+    """For the matrix, Q and R."""
+
+    share: float  # The part of a tangent that may be rounding.
+    sinks: ClassVar[int] = 0
+
+    def tangents(self, order: Order, facts: Columns, tangents: Any) -> Any:
+        da, dq, dr = tangents
+        k = len(dr)
+        lower, reach, sizes = (
+            jnp.tri(k, dr.shape[1], dtype=bool),
+            column_maxima(da)[:k],
+            facts.sizes[:k],
+        )
+        # A column follows those that it depends on, and takes on their rounding.
+        pace = jax.lax.cummax(
+            jnp.where(facts.dependent | facts.close, 0, reach * reciprocal_or_zero(sizes))
+        )
+        bound = self.share * (reach + pace * sizes)
+        refused = facts.dependent & (column_maxima(jnp.where(lower, dr, 0))[:k] > bound)
+        dr = spoiled(dr, lower & jnp.pad(refused, (0, dr.shape[1] - k))[None])
+        if order is Order.OUTER:  # The inner derivative has asked whether the loss sees the vector.
+            return da, dq, dr
+        refused |= facts.close & (column_maxima(dq) * facts.pivots > bound)
+        return da, spoiled(dq, refused[None]), dr
+
+    def cotangents(self, order: Order, facts: Columns, used: Any, cotangents: Any) -> Any:
+        return cotangents
+
+
+@dataclasses.dataclass(frozen=True)
+class CotangentGuard:
+    """For Qᴴ A and the motion of Q, whose cotangent is by then net of what R takes back."""
+
+    share: float  # The part of a cotangent that may be rounding.
+    sinks: ClassVar[int] = 1
+
+    def tangents(self, order: Order, facts: Columns, tangents: Any) -> Any:
+        return tangents
+
+    def cotangents(
+        self, order: Order, facts: Columns, used: Any, cotangents: tuple[jax.Array, Motion]
+    ) -> Any:
+        by_r, (inside, outside) = cotangents
+        k, pull = len(by_r), column_maxima(by_r)
+        sloped = largest_part(jnp.diagonal(by_r)) > self.share * pull[:k]
+        if outside is None:  # Entries below the diagonal serve, unless the loss drops them.
+            sloped &= bool(used[1].inside) & (column_maxima(jnp.tril(by_r, -1))[:k] == 0)
+        else:  # The vector is generic, so its slope shows one outside the span too.
+            sloped &= bool(used[1].outside)
+        refused, padding = facts.dependent & sloped, facts.sizes[:k] == 0
+        if order is not Order.OUTER:
+            rest = [] if outside is None else [outside]
+            torque = column_maxima(jnp.tril(inside - adjoint(inside), -1), *rest)
+            size = jnp.max(column_maxima(inside, *rest)) + jnp.sum(pull * facts.sizes)
+            turned = torque > self.share * size
+            refused |= ((facts.dependent & ~padding) | facts.close) & turned
+        # The term belongs to the column and to those that it depends on.
+        spreads = refused if order.is_inner else refused & ~padding
+        refused |= jax.lax.cummax(spreads.astype("int8"), reverse=True) > 0
+        return spoiled(by_r, jnp.pad(refused, (0, len(pull) - k))[None]), cotangents[1]
