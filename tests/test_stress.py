@@ -133,7 +133,6 @@ def test_calls_nested_too_deeply_are_refused(tool):
         tool(nest(jax.jit, 1000))(jnp.ones(()))
 
 
-def test_safe_refuses_loops_nested_too_deeply():
+def test_safe_takes_loops_nested_deeply():
     fun = nest(lambda f: lambda x: lax.map(f, x[None])[0], 13)
-    with pytest.raises(ValueError, match="nested more than 12 deep"):
-        jax.grad(jd.safe(fun))(jnp.ones(()))
+    assert jax.jit(jax.grad(jd.safe(fun)))(0.0) == 2**13

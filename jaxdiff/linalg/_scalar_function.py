@@ -68,6 +68,6 @@ def _require_entrywise(fun: Callable[..., Any], x: jax.Array) -> None:
         if reads and step.results and (not writes or step.primitive in _REORDERING):
             raise ValueError(
                 f"{_OP}: `fun` must act on each eigenvalue alone, but it combines them in "
-                f"`{step.primitive}`. Compute what they share outside it, or normalise the result by "
-                "its trace."
+                f"`{step.primitive}`. Compute what they share outside it, or normalise the result "
+                "by its trace."
             )
