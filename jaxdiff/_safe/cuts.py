@@ -37,12 +37,12 @@ def cut(x: Any, mask: Mask) -> Any:
 
 
 # JAX differentiates a `jit` once, however often it is called.
-@functools.partial(jax.jit, static_argnums=2)
+@functools.partial(jax.jit, static_argnums=2, inline=True)
 def _cut(x: Any, mask: Any, dims: Dims) -> Any:
     return reroute(x, _filled(x, mask, dims, 0))
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
+@functools.partial(jax.jit, static_argnums=(2, 3), inline=True)
 def _filled(x: Any, mask: Any, dims: Dims, fill: float) -> Any:
     return lax.select(broadcast_like(mask, jax.typeof(x), dims), x, lax.full_like(x, fill))
 
@@ -68,7 +68,7 @@ def with_stand_ins(
         return [_with_stand_ins(list(operands), arrays, *how)]
 
 
-@functools.partial(jax.jit, static_argnums=range(2, 7))
+@functools.partial(jax.jit, static_argnums=range(2, 7), inline=True)
 def _with_stand_ins(
     operands: list[Any],
     masks: list[Any],
