@@ -12,7 +12,7 @@ from jaxdiff._core.analysis import Analysis, Recursive
 from jaxdiff._core.compat import P
 from jaxdiff._core.control import Call
 from jaxdiff._core.custom import Custom
-from jaxdiff._core.ir import Node, Step, all_steps
+from jaxdiff._core.ir import Node, Program, Step, all_steps
 from jaxdiff._core.primitives import PRINTS, Kind, Linear
 from jaxdiff._safe.cuts import reroute_p
 
@@ -102,6 +102,10 @@ class Facts(Analysis[Fact]):
 
     def __init__(self, in_forward_rule: bool = False) -> None:
         self._in_forward_rule = in_forward_rule
+
+    def within(self, program: Program, inputs: Sequence[Fact]) -> Recursive[dict[Node, Fact]]:
+        """Every boolean is a mask, wherever it comes from: a select takes its complement."""
+        return super().within(program, list(map(_typed, program.inputs, inputs)))
 
     def constant(self, node: Node) -> Fact:
         return of_constant(node.constant, node)
