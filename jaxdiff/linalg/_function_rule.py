@@ -14,8 +14,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 
 from jaxdiff._core.ir import is_inexact
+from jaxdiff._core.primitives import RECORDS, Kind, Record, entrywise
 from jaxdiff._rule import custom_vjp
 from jaxdiff.linalg._algebra import adjoint, diagonal_matrix, linear_solve, product, weighted
 from jaxdiff.linalg._differences import SecondOrder, first_differences, second_order
@@ -123,11 +126,6 @@ def _displacement(x: jax.Array) -> jax.Array:
     return jnp.zeros_like(x)
 
 
-@custom_vjp
-def _last_order(x: jax.Array) -> jax.Array:
-    return jnp.ones_like(x)
-
-
 def _refuse(*_: Any) -> Any:
     raise NotImplementedError(
         "linalg.matrix_function has first and second derivatives with respect to the matrix, and "
@@ -135,6 +133,13 @@ def _refuse(*_: Any) -> Any:
     )
 
 
-# The factor of one keeps the refusal from being dropped as dead code.
-_displacement.defvjp(lambda x: (_displacement(x), _last_order(x)), lambda one, g: (one * g,))
-_last_order.defvjp(_refuse, _refuse)
+# An array of ones that has no derivative. As a factor, it keeps the refusal from being dead code.
+last_order_p = Primitive("jaxdiff_last_order")
+RECORDS[last_order_p] = Record(Kind.ENTRYWISE, entrywise)
+last_order_p.def_impl(jnp.ones_like)
+last_order_p.def_abstract_eval(lambda x: x)
+mlir.register_lowering(last_order_p, mlir.lower_fun(jnp.ones_like, multiple_results=False))
+batching.defvectorized(last_order_p)
+ad.primitive_jvps[last_order_p] = _refuse
+
+_displacement.defvjp(lambda x: (_displacement(x), last_order_p.bind(x)), lambda one, g: (one * g,))

@@ -175,12 +175,16 @@ def both_gradients(fun, a):
     return quick_jit(lambda a: (jax.grad(loss)(a)[0, 1], jax.jacfwd(loss)(a)[0, 1]))(a)
 
 
+def sine_over(r):
+    return jnp.where(r == 0, 1, jnp.sin(r) / r)
+
+
 @pytest.mark.parametrize(
     ("fun", "slope"),
     [
         (lambda w: jnp.cos(jnp.sqrt(w)), -0.5),
         pytest.param(lambda w: 1 + w + w * jnp.sqrt(w), 1, marks=slow),
-        pytest.param(lambda w: jnp.sinc(jnp.sqrt(w)), np.nan, marks=slow),
+        pytest.param(lambda w: sine_over(jnp.sqrt(w)), np.nan, marks=slow),
     ],
     ids=["cosine", "power", "cancelled"],
 )
