@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxdiff._inputs import as_array, is_concrete
 from jaxdiff._sharding import split_alike
+from jaxdiff.optimize._parameters import is_none
 from jaxdiff.optimize._vector import Arrays, Space, Vector, where
 
 
@@ -41,6 +42,12 @@ class Box(NamedTuple):
         pressed = ((x <= self.lower) & (grad > 0)) | ((x >= self.upper) & (grad < 0))
         return pressed | (self.lower == self.upper)
 
+    def touches(self, x: Vector) -> Vector:
+        """The entries that lie on a bound."""
+        if self.lower is None or self.upper is None:
+            return x.full(False)
+        return (x <= self.lower) | (x >= self.upper)
+
     def projected(self, x: Vector, grad: Vector) -> Vector:
         """The part of the gradient that vanishes at a minimum."""
         return grad if self.lower is None else where(self.active(x, grad), 0, grad)
@@ -50,10 +57,10 @@ def checked_bounds(bounds: Any, params: Any, found: Any) -> tuple[Arrays, Arrays
     """A lower and an upper bound for each leaf of `found`, the optimised part of `params`."""
     if bounds is None:
         return None
-    if not isinstance(bounds, tuple | list) or len(bounds) != 2:
+    if not isinstance(bounds, tuple) or len(bounds) != 2:
         raise TypeError(
-            f"minimize: `bounds` must be a pair (lower, upper), got {bounds!r}. Write "
-            "bounds=(0, None) to keep every parameter from being negative."
+            "minimize: `bounds` must be a tuple (lower, upper), and not SciPy's list of pairs; "
+            f"got {bounds!r}. Write bounds=(0, None) to keep every parameter from being negative."
         )
     lower = _side("lower", bounds[0], -np.inf, params, found)
     upper = _side("upper", bounds[1], np.inf, params, found)
@@ -70,7 +77,7 @@ def checked_bounds(bounds: Any, params: Any, found: Any) -> tuple[Arrays, Arrays
 
 def _side(side: str, prefix: Any, none: float, params: Any, found: Any) -> list[Any]:
     tree: Any
-    given, tree = jax.tree.flatten(prefix, is_leaf=_is_none)
+    given, tree = jax.tree.flatten(prefix, is_leaf=is_none)
     try:
         subtrees = tree.flatten_up_to(found)
     except ValueError as error:
@@ -99,7 +106,3 @@ def _side(side: str, prefix: Any, none: float, params: Any, found: Any) -> list[
         # Python numbers stay as they are, so that they can be compared under `jit` too.
         checked.append(none if bound is None else float(bound) if type(bound) is int else bound)
     return checked
-
-
-def _is_none(node: Any) -> bool:
-    return node is None

@@ -36,11 +36,13 @@ class _Run(NamedTuple):
     evaluations: jax.Array
     products: jax.Array  # With the Hessian.
     peak: Vector  # The largest magnitude of each entry of the best points.
-    touched: Vector  # Whether the optimiser has ever asked to move it.
+    sloped: Vector  # Whether the optimiser has ever been shown a slope for it,
+    touched: Vector  # and whether it has ever asked to move it.
     flattest: jax.Array
     unmoved: jax.Array
     idle: jax.Array
     stuck: jax.Array
+    smooth: jax.Array
     compliance: jax.Array  # The last step, over the change that it made in the gradient.
     nearness: jax.Array  # How near to a minimum, relative to `peak`, counts as nearly done.
 
@@ -53,8 +55,11 @@ def run(
     gtol: jax.Array | None,
     max_steps: jax.Array,
     progress: bool,
-) -> MinimizeResult:
-    """Minimises from `x`. The result's `params` and `grad` are vectors, and it has no `aux`."""
+) -> tuple[MinimizeResult, jax.Array]:
+    """Minimises from `x`, and says whether the loss is smooth at the end.
+
+    The result's `params` and `grad` are vectors, and it has no `aux`.
+    """
     space, eps, slope = objective.space, objective.eps, objective.slope
     start = objective.near(x)
     params = tree.unflatten(space.unpack(start.x))
@@ -84,9 +89,8 @@ def run(
         gained = new.value < run.best.value - 4 * eps * abs(run.best.value)
         unmoved = jnp.where((new.x != point.x).any(), 0, run.unmoved + 1)
         idle = jnp.where(gained | (steepness < run.flattest), 0, run.idle + 1)
-        if (
-            gtol is None
-        ):  # Searches that run out of trials only creep. Newton's steps may do better.
+        # Searches that run out of trials only creep. Newton's steps may do better.
+        if gtol is None:
             idle = jnp.where(evaluations >= _LONG_SEARCH, run.idle + _MOST_IDLE // 5, idle)
         # Other optimisers rest or climb by design, in a warm-up or on their momentum.
         if isinstance(_last(state), _SEARCHES):
@@ -100,6 +104,7 @@ def run(
             steps=run.steps + 1,
             evaluations=run.evaluations + evaluations,
             peak=maximum(run.peak, abs(best.x)),
+            sloped=run.sloped | (slope(point) != 0),
             touched=run.touched | (updates != 0),
             flattest=jnp.minimum(run.flattest, steepness),
             unmoved=unmoved,
@@ -112,7 +117,7 @@ def run(
         due, point = seems_done(run), candidate(run)
         converged, spent = due, run.steps >= max_steps
         if gtol is None:
-            frozen = ~run.touched & run.touched.any() & (slope(point) != 0)
+            frozen = run.sloped & ~run.touched & run.touched.any()
             history = _newton.History(
                 run.peak, frozen, (start.value - point.value).astype(space.dtype)
             )
@@ -128,6 +133,7 @@ def run(
                 unmoved=jnp.where(moved, 0, run.unmoved),
                 idle=jnp.where(moved, 0, run.idle),
                 stuck=(run.stuck | (slope(end.point) == 0).all()) & ~end.running,
+                smooth=end.smooth,
                 compliance=jnp.full_like(run.compliance, jnp.nan),
                 nearness=run.nearness / 32,
             )
@@ -155,11 +161,13 @@ def run(
         evaluations=zero + 1,
         products=zero,
         peak=abs(start.x),
+        sloped=x.full(False),
         touched=x.full(False),
         flattest=slope(start).largest(),
         unmoved=zero,
         idle=zero,
         stuck=zero > 0,
+        smooth=zero == 0,
         compliance=nearness * jnp.nan,
         nearness=nearness,
     )
@@ -181,7 +189,7 @@ def run(
         raise
     if progress:
         bar.show(end.steps, max_steps, end.best.value, last=True)
-    return MinimizeResult(
+    result = MinimizeResult(
         *end.best,
         aux=None,
         success=end.status == int(Status.CONVERGED),
@@ -191,6 +199,7 @@ def run(
         resets=sum((s.resets for s in _searches(end.state) if isinstance(s, BFGSState)), zero),
         state=end.state,
     )
+    return result, end.smooth
 
 
 def _compliance(old: Point, new: Point) -> jax.Array:

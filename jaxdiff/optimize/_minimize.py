@@ -16,7 +16,7 @@ from jaxdiff.optimize._bfgs import bfgs
 from jaxdiff.optimize._bounds import checked_bounds
 from jaxdiff.optimize._cache import run_compiled
 from jaxdiff.optimize._minimum_rule import Operands, with_derivatives
-from jaxdiff.optimize._parameters import conjugate, filled, is_parameter, parameters
+from jaxdiff.optimize._parameters import conjugate, filled, is_none, is_parameter, parameters
 from jaxdiff.optimize._result import MinimizeResult
 from jaxdiff.optimize._shards import separate_axes
 from jaxdiff.optimize._trace import apply, trace
@@ -43,15 +43,15 @@ def minimize(
     is shortened.
 
     `params`, `value` and `aux` of the result have implicit derivatives, of any mode and order, in
-    `args`, `bounds` and the values that `fun` closes over. They are NaN if the run failed. Those of
-    `params` are also NaN at a singular Hessian, or a bound that only touches the minimum.
+    `args`, `bounds` and the values that `fun` closes over. They are NaN after a failure or at a
+    kink. Those of `params` are also NaN at a singular Hessian, or a bound that only touches.
 
     Args:
         fun: The loss. It returns a real scalar, or with `has_aux` a pair `(loss, aux)`.
         params: The start, any pytree. Real and complex leaves are optimised; the rest stay fixed.
         args: A tuple of further arguments. Arrays and Python numbers in it are traced, integers
             too (unlike in `fixed_point`), so let `fun` close over shapes and axes.
-        bounds: A pair `(lower, upper)`. Each is a pytree prefix of `params`, whose leaves are
+        bounds: A tuple `(lower, upper)`. Each is a pytree prefix of `params`, whose leaves are
             numbers, arrays that broadcast, or None for no bound. The start is moved inside them.
         optimizer: Any optax optimiser, `bfgs()` by default. Reuse one object to compile once.
         gtol: A test of your own in place of the default: stop as soon as no entry of the gradient
@@ -94,7 +94,7 @@ def minimize(
     tree: Any
     start, tree = jax.tree.flatten(_strongly_typed(found))
     # Of the leaves that are held fixed, arrays are traced as those of `args` are.
-    fixed = jax.tree.map(lambda x, y: y if x is None else None, found, params, is_leaf=_is_none)
+    fixed = jax.tree.map(lambda x, y: y if x is None else None, found, params, is_leaf=is_none)
 
     def loss(x: Arrays, others: tuple[Any, ...] = (fixed, *args)) -> tuple[jax.Array, Any]:
         return _checked(fun(filled(tree.unflatten(x), others[0]), *others[1:]), bool(has_aux))
@@ -137,8 +137,10 @@ def _solve(
     objective, optimizer = fixed.objective(both), optax.with_extra_args_support(options.optimizer)
     space = objective.space
     start = space.pack(fixed.start)
-    result = _loop.run(objective, optimizer, options.tree, start, gtol, max_steps, options.progress)
-    result = with_derivatives(result, plain, both, operands, max_steps)
+    result, smooth = _loop.run(
+        objective, optimizer, options.tree, start, gtol, max_steps, options.progress
+    )
+    result = with_derivatives(result, result.success & smooth, plain, both, operands, max_steps)
     params = space.unpack(result.params)
     return result._replace(
         params=params,
@@ -155,10 +157,6 @@ def _strongly_typed(start: Any) -> Any:
         return jax.tree.map(
             lambda x: x.astype(jnp.result_type(x, real)) if x.weak_type else x, start
         )
-
-
-def _is_none(node: Any) -> bool:
-    return node is None
 
 
 def _limit(name: str, value: Any, kinds: str, what: str) -> Any:

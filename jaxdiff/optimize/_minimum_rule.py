@@ -45,10 +45,18 @@ class Operands(NamedTuple):
 
 
 def with_derivatives(
-    result: MinimizeResult, plain: Jaxpr, both: Jaxpr, operands: Operands, max_steps: jax.Array
+    result: MinimizeResult,
+    success: jax.Array,
+    plain: Jaxpr,
+    both: Jaxpr,
+    operands: Operands,
+    max_steps: jax.Array,
 ) -> MinimizeResult:
-    """Gives a rule to each field of `result`, whose `params` and `grad` are vectors."""
-    result, success = lax.stop_gradient(result), result.success
+    """Gives a rule to each field of `result`, whose `params` and `grad` are vectors.
+
+    `success` says whether it is a minimum at which the loss is smooth.
+    """
+    result = lax.stop_gradient(result)
     x, inputs = result.params, (operands, result.grad, max_steps)
     active = operands.objective(both).box.active(x, result.grad)
     leaves = jax.tree.leaves(result.state)

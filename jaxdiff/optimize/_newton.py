@@ -3,7 +3,8 @@
 No bound on the gradient or on the loss can tell a minimum, since both have units. Newton's step has
 those of the parameters. So once the optimiser seems done, Newton steps go on from its point until
 rounding stops them. The point is then a minimum if the gradient of every entry is a rounding error,
-and if the loss does not fall along the directions in which it does not curve upwards.
+the last step promised no gain above the loss's noise, and the loss does not fall along the
+directions in which it does not curve upwards.
 """
 
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from jaxdiff.optimize._vector import Vector, choose, loop, maximum, ratio, where
 
 _MOST_ITERATIONS = 16  # Then the optimiser has another turn.
 _SHAKES = 6
+_MARGIN = 16  # A gain of up to this many times the noise of the loss counts as none.
 
 
 class History(NamedTuple):
@@ -30,6 +32,7 @@ class History(NamedTuple):
 class Outcome(NamedTuple):
     point: Point
     converged: jax.Array
+    smooth: jax.Array  # Whether the gradient is too small there to be that of a kink.
     running: jax.Array  # Whether there was still progress when the iterations ran out.
     evaluations: jax.Array
     products: jax.Array
@@ -40,6 +43,8 @@ class _State(NamedTuple):
     examining: jax.Array  # Whether the steps are over. Both phases share a loop, to compile once.
     damping: jax.Array  # In units of the precision. It stops a step along a flat direction.
     iterations: jax.Array
+    gain: jax.Array  # What the last step promised, if it was not taken.
+    lean: Vector  # Its signs tell the entries that press on a bound, as a gradient's do.
 
 
 class _Search(NamedTuple):
@@ -77,12 +82,13 @@ def finish(
         model = _Model(objective, old.point, history, has_hessian, state)
         solution = model.solve(examining, limit)
         search = model.search(solution, ~examining)
-        ray, is_minimum = model.examine(solution, examining)
+        ray, is_minimum, smooth = model.examine(solution, examining, state.gain)
         new = choose(examining, ray.point, search.point)
         moved, products = (new.x != old.point.x).any(), model.products + solution.steps
         outcome = Outcome(
             point=new,
             converged=examining & ~moved & is_minimum,
+            smooth=smooth,
             running=moved | ~examining,
             evaluations=old.evaluations + search.tries + ray.tries + model.evaluations(products),
             products=old.products + products,
@@ -92,8 +98,11 @@ def finish(
         damped = ~examining & (u @ (u * model.shift) > jnp.abs(solution.curvature) / 8)
         again = (moved & ~search.final) | (damped & (state.damping > 0.1))
         damping = state.damping / jnp.where(damped, jnp.where(moved, 16.0, 256.0), 1.0)
-        examining = ~again | (objective.slope(new) == 0).all()
-        return _State(outcome, examining, damping, state.iterations + 1)
+        lean = where(examining | (moved & ~search.final), new.grad, model.lean(solution))
+        again |= ~examining & (objective.box.active(new.x, lean) == model.free).any()
+        gain = jnp.where(moved, 0, model.gain(solution))
+        examining = ~again | ((objective.slope(new) == 0).all() & moved)
+        return _State(outcome, examining, damping, state.iterations + 1, gain, lean)
 
     def running(state: _State) -> jax.Array:
         allowed = (state.iterations < _MOST_ITERATIONS) & (state.outcome.products < budget)
@@ -101,8 +110,10 @@ def finish(
         return state.outcome.running & (allowed | last)
 
     zero, damping = jnp.zeros_like(wanted, jnp.int32), jnp.full((), 4, objective.space.dtype)
-    outcome = Outcome(point, zero > 0, wanted, zero, zero)
-    first = _State(outcome, (objective.slope(point) == 0).all(), damping, zero)
+    outcome = Outcome(point, zero > 0, zero > 0, wanted, zero, zero)
+    first = _State(
+        outcome, (objective.slope(point) == 0).all(), damping, zero, 0 * damping, point.grad
+    )
     return loop(running, iterate, first).outcome
 
 
@@ -115,8 +126,8 @@ class _Model:
         self.objective, self.point, self.history = objective, point, history
         self.eps, self.dtype = objective.space.eps, objective.space.dtype
         self.zero = jnp.zeros_like(point.value, jnp.int32)
-        x, self.slope = point.x, objective.slope(point)
-        self.free = ~objective.box.active(x, point.grad)
+        x, self.free = point.x, ~objective.box.active(point.x, state.lean)
+        self.slope = where(self.free, point.grad, 0)
         self.length = where(history.peak == 0, 1, maximum(abs(x), history.peak))
 
         # Differences of the gradient stand in for a Hessian that is missing, NaN or wrongly zero.
@@ -136,6 +147,7 @@ class _Model:
         self.diagonal_step = -self.slope * self.scale * self.scale
         target = x + self.diagonal_step
         self.binding = (objective.box.clip(target) != target) & ~history.frozen & ~state.examining
+        self.binding &= ~objective.box.active(x, point.grad)
         self.solved = where(history.frozen | self.binding, 0, self.scale)
 
     def evaluations(self, products: jax.Array) -> jax.Array:
@@ -156,6 +168,30 @@ class _Model:
             lambda v: self._product(v * scale) * scale, b, self.shift, lambda _: allowed, limit
         )
 
+    def step(self, solution: Solution) -> Vector:
+        return where(self.binding, self.diagonal_step, solution.u * self.unit * self.solved)
+
+    def lean(self, solution: Solution) -> Vector:
+        """Which way each entry is pushed at the end of Newton's step.
+
+        In a narrow valley the gradient is mostly the noise of the steep directions, whose sign says
+        nothing about a bound.
+        """
+        if self.objective.box.lower is None:
+            return self.point.grad
+        step = self.step(solution)
+        return where(
+            self.free, -step, self.point.grad + self._product(where(self.binding, 0, step))
+        )
+
+    def gain(self, solution: Solution) -> jax.Array:
+        """The fall that the model promises. A minimum at zero has no last digit to reach."""
+        u, near = solution.u, self.history.peak * self.eps**0.25
+        faded = (abs(self.point.x) <= near) & (abs(self.step(solution)) <= near)
+        slope = where(faded, 0, self.slope * self.solved) @ u
+        curvature = jnp.abs(solution.curvature) + u @ (u * self.precision * 4)
+        return jnp.where(slope == 0, 0, slope / curvature * slope / 2)
+
     def search(self, solution: Solution, wanted: jax.Array) -> _Search:
         """Looks for a better point along Newton's step: first further on, and then nearer.
 
@@ -163,11 +199,13 @@ class _Model:
         the slope along it changes as a true curvature would make it, and noise would not.
         """
         start, u = self.point, solution.u
-        step = where(self.binding, self.diagonal_step, u * self.unit * self.solved)
+        step = self.step(solution)
         resolved = jnp.abs(solution.curvature) >= u @ (u * self.precision)
         convex = solution.curvature >= 0
         relative = ratio(abs(step), self.terms * self.scale * self.scale + abs(step))
-        short = (relative <= self.eps**0.75).all()
+        short = (relative <= self.eps**0.75).all() & (
+            self.gain(solution) <= 100 * self._resolution()
+        )
         # A minimum at zero has no last digit to reach, so the first trial goes straight there.
         fading = abs(start.x + step) < abs(start.x) * 0.9
         fading &= abs(start.x) < self.history.peak / 16
@@ -207,6 +245,7 @@ class _Model:
             steady &= (left >= -0.9) & (fall >= -loose)
             good = (level & (fell | sharper)) | ((before < 0) & ((level & turned) | steady))
             good = jnp.where(to_zero, level & (~fading | (new.grad == 0)).all(), good)
+            good &= new.finite
             final = short & resolved & solution.converged & (t == 1) & (jnp.abs(left) <= 0.1)
 
             found = old.found | good
@@ -233,13 +272,15 @@ class _Model:
         )
         return loop(lambda search: search.running, trial, first)
 
-    def examine(self, solution: Solution, wanted: jax.Array) -> tuple[_Ray, jax.Array]:
-        """Returns a lower point if it finds one, and otherwise whether this is a minimum.
+    def examine(
+        self, solution: Solution, wanted: jax.Array, gain: jax.Array
+    ) -> tuple[_Ray, jax.Array, jax.Array]:
+        """Returns a lower point if it finds one, or else whether this is a minimum, and smooth.
 
         It looks both ways along the direction of least curvature, unless that is positive, and
         then along the entries whose curvature vanishes here.
         """
-        stationary, degenerate, shakes = self._shake(wanted)
+        stationary, smooth, degenerate, shakes = self._shake(wanted, gain)
         x, indefinite = self.point.x, solution.indefinite
         least = where(indefinite, solution.direction, solution.u) * self.solved
         held_back = solution.u * self.shift
@@ -262,7 +303,18 @@ class _Model:
         # A loss that is level wherever one looks may be a plateau high above the minimum.
         first = _Ray(self.point, shakes, ~dead.all(), self.zero > 0)
         _, ray = loop(lambda carry: carry[0] < 4, look, (jnp.where(wanted, self.zero, 4), first))
-        return ray, stationary & ray.rose & ~ray.underflow
+        # A ray proves nothing if a bound turns it aside, or if rounding may hide much of the loss.
+        blocked = indefinite & (self.objective.box.touches(x) & (least != 0)).any()
+        unproven = ray.underflow | blocked | (flat & self._is_blurred())
+        return ray, stationary & ray.rose & ~unproven, smooth
+
+    def _is_blurred(self) -> jax.Array:
+        """Whether the loss is more than rounding alone, and yet has hardly a digit."""
+        size = jnp.abs(self.point.value).astype(self.dtype)
+        tight, loose = self._rounding(self.point)
+        return (size < 16 * tight) & (
+            (size > 2 * self.objective.eps * loose) | (self.point.value < 0)
+        )
 
     def _follow(
         self, ray: _Ray, direction: Vector, curvature: jax.Array, dead: jax.Array, wanted: jax.Array
@@ -296,12 +348,17 @@ class _Model:
         one = jnp.ones((), self.dtype)
         return loop(lambda carry: carry[0], trial, (wanted, one, 0 * one, jnp.inf * one, ray))[-1]
 
-    def _shake(self, wanted: jax.Array) -> tuple[jax.Array, Vector, jax.Array]:
-        """Whether the gradient is a rounding error, the degenerate entries, and the evaluations.
+    def _shake(
+        self, wanted: jax.Array, promised: jax.Array
+    ) -> tuple[jax.Array, jax.Array, Vector, jax.Array]:
+        """Whether it is stationary, and smooth; the degenerate entries; and the evaluations.
 
-        It is if it is within the rounding of its terms. A noisy loss, an entry at zero, or one that
-        matters only by rounding, leaves more. That must be erratic, or unchanged, under a slight
-        shake. The gradient at a kink is erratic too, but large, and promises a visible gain.
+        The gradient may be within the rounding of its terms. A noisy loss, an entry at zero, or one
+        that matters only by rounding, leaves more. That must be erratic, or unchanged, under a
+        slight shake. The gradient at a kink is erratic too, but large, and promises a gain.
+
+        Those errors can hide the slope of a narrow valley. Newton's step then has `promised` far
+        more than the noise of the loss.
 
         A first, harder shake finds the entries that are far more curved nearby, as x³ is at 0.
         """
@@ -311,21 +368,30 @@ class _Model:
         slight = abs(start.x) * self.eps * 16 + abs(self.diagonal_step) / 1024
 
         def shake(carry: tuple[Any, ...]) -> tuple[Any, ...]:
-            i, far, most, same = carry
+            i, far, most, same, noise = carry
             move = where(i == 0, start.x * hard, slight) * slight.noise(i)
-            change = abs(self.objective.near(start.x + move).grad - start.grad)
+            new = self.objective.near(start.x + move)
+            change, rise = abs(new.grad - start.grad), (new.value - start.value).astype(self.dtype)
+            stray = jnp.abs(rise - (new.grad + start.grad) @ (new.x - start.x) / 2)
+            noise = jnp.where((i > 0) & new.finite, jnp.maximum(noise, stray), noise)
             counted = maximum(most, change), where(change <= size * 1e-5, same + 1, same)
-            return i + 1, *choose(i == 0, (change, most, same), (far, *counted))
+            return i + 1, *choose(i == 0, (change, most, same), (far, *counted)), noise
 
-        count = jnp.where(wanted, jnp.where(small.all(), 1, 1 + _SHAKES), self.zero)
-        first = self.zero, size.full(0), size.full(0), size.full(0)
-        _, far, most, same = loop(lambda carry: carry[0] < count, shake, first)
+        noise = self._resolution()
+        is_clear = small.all() & (promised <= _MARGIN * noise)
+        count = jnp.where(wanted, jnp.where(is_clear, 1, 1 + _SHAKES), self.zero)
+        first = self.zero, size.full(0), size.full(0), size.full(0), noise
+        _, far, most, same, noise = loop(lambda carry: carry[0] < count, shake, first)
         gain = size * maximum(abs(start.x), abs(self.diagonal_step))
         slim = (size <= self.terms * self.eps**0.5) | (gain <= self._rounding(start)[0])
         erratic = (size <= most * 4) & slim
         unchanged = (same >= _SHAKES / 2) & (self.scale > 0) & self.exact
         degenerate = (far > self.terms * hard * 16) & (abs(start.x) * hard > slight)
-        return (small | erratic | unchanged).all(), degenerate, count
+        singly = self.slope * self.scale
+        noise += where(unchanged | ~small, singly, 0) @ singly
+        stationary = (small | erratic | unchanged).all() & (promised <= _MARGIN * noise)
+        summed = abs(singly) <= self.eps * 32 * jnp.sqrt(jnp.abs(start.value)).astype(self.dtype)
+        return stationary, (small | unchanged | summed).all(), degenerate, count
 
     def _product(self, v: Vector) -> Vector:
         def difference(carry: tuple[jax.Array, Vector]) -> tuple[jax.Array, Vector]:
@@ -342,6 +408,11 @@ class _Model:
         """The largest entry of the gradient, as a multiple of what rounding may leave."""
         allowed = (self.terms + abs(self.slope)) * self.eps**0.5
         return ratio(self.objective.slope(point), allowed).largest()
+
+    def _resolution(self) -> jax.Array:
+        """The last digit of the loss, and what the last digits of the entries add to it."""
+        spacing = ratio(self.point.x * self.eps, self.scale)
+        return jnp.abs(self.point.value).astype(self.dtype) * self.objective.eps + spacing @ spacing
 
     def _rounding(self, point: Point) -> tuple[jax.Array, jax.Array]:
         """The loss's rounding error, were it a sum of squares, and were its terms to cancel."""

@@ -69,9 +69,11 @@ def parameters(op: str, tree: Any) -> Any:
 
 def filled(found: Any, tree: Any) -> Any:
     """`found`, with the leaves of `tree` back in place of `None`."""
-    return jax.tree.map(
-        lambda x, y: y if x is None else x, found, tree, is_leaf=lambda x: x is None
-    )
+    return jax.tree.map(lambda x, y: y if x is None else x, found, tree, is_leaf=is_none)
+
+
+def is_none(node: Any) -> bool:
+    return node is None
 
 
 def real_dtype(tree: Any) -> np.dtype:

@@ -85,8 +85,9 @@ def test_prefixes_pinned_entries_and_traced_bounds():
 @pytest.mark.parametrize(
     ("params", "bounds", "error", "match"),
     [
-        (np.ones(3), [(0, 1)] * 3, TypeError, r"pair \(lower, upper\)"),
-        (np.ones(2), [(0, 1)] * 2, ValueError, "array and not a list"),
+        (np.ones(3), ((0, 1),) * 3, TypeError, r"tuple \(lower, upper\)"),
+        ((1.0, 1.0), [(0, 1), (2, 10)], TypeError, "SciPy"),
+        (np.ones(2), ((0, 1),) * 2, ValueError, "array and not a list"),
         ({"a": 1.0}, ({"b": 0}, None), ValueError, "no prefix"),
         ({"a": 1.0}, (2, 1), ValueError, r"no value of params\['a'\]"),
         (1.0, (np.nan, 1), ValueError, "None for no bound"),
@@ -98,3 +99,20 @@ def test_prefixes_pinned_entries_and_traced_bounds():
 def test_misuse(params, bounds, error, match):
     with pytest.raises(error, match=match):
         minimize(lambda _: 0.0, params, bounds=bounds)
+
+
+@pytest.mark.slow
+def test_correlated_columns_whose_gradients_are_mostly_noise():
+    def loss(w, matrix, y):
+        return jnp.mean((matrix @ w - y) ** 2)
+
+    solve = jax.jit(lambda *args: minimize(loss, np.zeros(6, "f4"), args=args, bounds=(0, None)))
+    rng, successes = np.random.default_rng(0), 0
+    for _ in range(100):
+        matrix = (rng.normal(size=(30, 6)) + 300 * rng.normal(size=(30, 1))).astype("f4")
+        y = (matrix @ rng.normal(0.5, size=6) + rng.normal(size=30)).astype("f4")
+        least = pytest.importorskip("scipy.optimize").nnls(matrix, y)[1] ** 2 / 30
+        result = solve(matrix, y)
+        assert not result.success or result.value <= 1.005 * least
+        successes += bool(result.success)
+    assert successes >= 70  # The condition number is 1e6.

@@ -164,6 +164,47 @@ def test_a_gradient_that_underflows_is_no_success(loss):
     assert minimize(loss, np.float32([0, 1])).status == Status.STALLED
 
 
+@pytest.mark.slow
+def test_no_success_without_a_floor_or_on_the_slope_of_a_narrow_valley():
+    # The loss, the start, and the least value.
+    cases = [
+        (lambda x: -x @ x, [1, 0], None),
+        (lambda x: jnp.sum(x * x - x**3), [1, 1], None),
+        (lambda x: -jnp.exp(x).sum(), [0, 0], None),
+        (lambda x: (x[0] - x[1]) ** 2 + x.sum(), [0, 0], None),
+        (lambda x: rosenbrock(x - 1e3), [0, 0], 0),
+        (lambda x: rosenbrock(x - 1e4), [0, 0], 0),
+        (lambda x: 1e6 * (x @ x - 1) ** 2 + x[0], [1, 0.01], -1),
+        (lambda x: 1e8 * (x[1] - x[0] ** 2) ** 2 + (1 - x[0]) ** 2, [2, 2], 0),
+    ]
+    solve = jax.jit(lambda i, x: minimize(lambda x: lax.switch(i, [c[0] for c in cases], x), x))
+    for i, (_, start, least) in enumerate(cases):
+        result = solve(i, np.float32(start))
+        assert np.isfinite(result.value), i
+        assert not result.success or (least is not None and result.value < least + 1e-3), i
+
+
+@pytest.mark.slow
+def test_a_saddle_in_a_corner_is_no_success():
+    def loss(x):
+        return x[0] ** 2 + x[1] ** 2 - 3 * x[0] * x[1] + 10 * x[2] * (x[0] + x[1])
+
+    result = minimize(loss, np.zeros(3), bounds=(0, 1))
+    assert not result.success or result.value == -1
+
+
+@pytest.mark.slow
+def test_a_minimum_at_a_kink_has_no_finite_wrong_derivative():
+    def solve(a, offset):
+        result = minimize(lambda x: offset + abs(x - a) + x * x / 10, np.float32(3))
+        return jnp.stack([result.params, result.value])
+
+    slopes = jax.jit(jax.jacfwd(solve))
+    for a, offset in np.float32([[0, 1e2], [0.01, 1e4], [0.01, 1e6], [1, 1e7]]):
+        found = slopes(a, offset)
+        assert np.all(np.isnan(found) | np.isclose(found, np.float32([1, a / 5])))
+
+
 def by_callback(x):
     """Its gradient comes from the host, so JAX has no Hessian."""
 
