@@ -20,7 +20,8 @@ from jaxdiff._sharding import vary_alike, varying_axes
 from jaxdiff.optimize._vector import Arrays
 
 # Takes a function of the operands and a cotangent for it, and returns those of the moving operands.
-Pullback = Callable[[Callable[[Any], Arrays], Arrays], Arrays]
+# With `nearby=True` it moves these a little first.
+Pullback = Callable[..., Arrays]
 # (result, success, operands, pullback, cotangent) -> (whether there is a derivative, f, u). The
 # operands' cotangents are those that f(operands) gives u, which must be zero if there is none.
 Rule = Callable[[Arrays, jax.Array, Any, Pullback, Arrays], tuple[jax.Array, Any, Arrays]]
@@ -47,9 +48,10 @@ def with_rule(rule: Rule, result: Arrays, success: jax.Array, operands: Any) -> 
         chosen = [p is not None for p in moving]
         moving = [p for p in moving if p is not None]
 
-        def pullback(fun: Callable[[Any], Arrays], u: Arrays) -> Arrays:
+        def pullback(fun: Callable[[Any], Arrays], u: Arrays, *, nearby: bool = False) -> Arrays:
             return jax.vjp(
-                lambda p: fun(jax.tree.unflatten(tree, replaced(values, chosen, p))), moving
+                lambda p: fun(jax.tree.unflatten(tree, replaced(values, chosen, p))),
+                list(map(_nudged, moving)) if nearby else moving,
             )[1](u)[0]
 
         g = list(map(ad.instantiate_zeros, cotangents))
@@ -97,6 +99,11 @@ def only_if(condition: jax.Array, x: Arrays) -> Arrays:
 def nan_unless(condition: jax.Array, x: jax.Array) -> jax.Array:
     nan = complex(jnp.nan, jnp.nan) if jnp.iscomplexobj(x) else jnp.nan
     return jnp.where(condition, x, jnp.full_like(x, nan))
+
+
+def _nudged(x: jax.Array) -> jax.Array:
+    step = float(jnp.finfo(x.dtype).eps) ** 0.5
+    return jnp.where(x == 0, step, x * (1 - step))
 
 
 def _narrowed(x: jax.Array, axes: frozenset[str]) -> jax.Array:

@@ -77,7 +77,7 @@ class TestScales:
         result, _ = run_affine([0, 1 + 50 * tol], [0.125, 0.984375], [0.875, 0.015625], dtype=dtype)
         assert_allclose(result.value, 1, self.rtol(dtype))
 
-    @pytest.mark.parametrize("b", [[1e6, 1e-3], [1e9, 1e-9], [0, 1e-20]])
+    @pytest.mark.parametrize("b", [[1e6, 1e-3], [1e9, 1e-9], [1e20, 1e-15], [0, 1e-20]])
     def test_small_slow_entry_beside_a_large_one(self, dtype, b):
         a = np.array([0.5, 0.99], dtype).astype(float)
         result, (_, _, d_b) = run_affine(0, a, b, b, dtype)
@@ -144,6 +144,21 @@ class TestScales:
         result, (_, _, d_b) = run_affine(1, a, 1 - np.array(a), [1, 1e-5], dtype)
         assert result.success and result.steps == 1
         assert np.isnan(d_b).all()
+
+
+def test_the_rounding_of_a_large_entry_excuses_neither_a_cycle_nor_a_drift():
+    @jax.jit
+    def solve(cycles):
+        def step(x):
+            small = jnp.where(
+                cycles, jnp.where(x[1] > 0, -1.0, 1.0), 0.99 * x[1] + 1e-3 + (x[0] - 1e6)
+            )
+            return jnp.stack([x[0] / 2 + 5e5, small])
+
+        return fixed_point(step, np.float32([1e6, 0]), max_steps=5000)
+
+    assert solve(False).success and not solve(True).success
+    assert_allclose(solve(False).value, [1e6, 0.1], 1e-4)
 
 
 def test_drift_below_a_loose_tolerance_is_no_success():
@@ -227,6 +242,17 @@ def test_a_solution_that_depends_on_the_path_has_no_derivative():
     for mode in (jax.jacfwd, jax.jacrev):
         slopes = jax.jit(mode(project, (0, 1)))(jnp.array([2.0, 3]), 0.4)
         assert all(np.isnan(slope).all() for slope in slopes)
+
+
+@pytest.mark.parametrize("power", [1, 2])
+def test_an_entry_that_moved_only_on_the_way_is_no_boundary_value(power):
+    def total(b):
+        def step(u):
+            return jnp.stack([u[0] + b**power * u[1], u[1] / 2])
+
+        return fixed_point(step, np.array([0.0, 1])).value[0]
+
+    assert np.isnan(jax.jit(jax.grad(total))(0.0))
 
 
 def test_leaves_of_different_scales_and_dtypes():

@@ -34,13 +34,13 @@ def pull_back(
     space = Space(x)
     _, by_x = jax.vjp(functools.partial(fun, params), x)
 
-    # Entries are held if they stay where they are put, and respond to nothing else.
+    # Entries are held if they stay where they are put, and respond to nothing else, here or nearby.
     point, noise = space.pack(x), space.pack(x).noise(0)
     shaken = space.unpack(point + where(point == 0, 1, point) * noise * space.eps**0.5)
     stays = space.pack(fun(params, shaken)) == space.pack(shaken)
     held = stays & (point == space.pack(init))
     probe = space.unpack(where(held, noise, 0))
-    others = pullback(lambda operands: fun(operands[1], x), probe)
+    others = pullback(lambda operands: fun(operands[1], shaken), probe, nearby=True)
     responds = (space.pack(by_x(probe)[0]) != space.pack(probe)).any()
     held &= ~criterion.any(responds | (Vector(others) != 0).any())
 

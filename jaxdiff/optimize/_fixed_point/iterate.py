@@ -28,8 +28,8 @@ Map = Callable[[Arrays], Arrays]
 _MOST_STEPS_PER_REVIEW = 32
 _SHAKES, _SHAKE_ULPS = 4, 4
 _NOISE_ULPS = 32  # A bound on noise is this many times its typical size.
-# Relative to its leaf, a change this small counts as none. A source that spreads over a grid leaves
-# ever smaller entries ahead of it, and they would each have to settle in turn.
+# A change counts as none if it is this small, both outright and relative to its leaf. A source that
+# spreads over a grid leaves ever smaller entries ahead of it, which would each settle in turn.
 _NEGLIGIBLE = 1e-30
 
 
@@ -64,6 +64,7 @@ class _State(NamedTuple):
     window: _Window
     peak: Vector  # The largest magnitude that each entry has had.
     crossed: Vector  # Whether it has ever changed its sign.
+    turned: Vector  # Whether its step has, or has been zero, since all steps became small.
     noise: Vector  # What rounding can do to it here, or 0 if that is not known.
     residual: jax.Array
     success: jax.Array
@@ -87,7 +88,7 @@ def iterate(
     no, none = jnp.zeros_like(zero, bool), jnp.zeros_like(zero, jnp.int32)
     window = _Window(x, x.full(0), x.full(False), zero, zero)
     peak = where(abs(x) < jnp.inf, abs(x), 0)
-    state = _State(x, x, window, peak, x.full(False), x.full(0), zero, no, ~no, none)
+    state = _State(x, x, window, peak, x.full(False), x.full(False), x.full(0), zero, no, ~no, none)
     state = lax.while_loop(lambda s: s.running, run, state)
     return iteration.space.unpack(state.x), state.success, state.residual, state.steps
 
@@ -103,7 +104,7 @@ class _Iteration:
     def advance(self, state: _State) -> _State:
         x, window = self.fun(state.x), state.window
         step, size, sizes = x - state.x, abs(x), self._sizes(x)
-        noise = maximum(state.noise, sizes * _NEGLIGIBLE)
+        noise = maximum(state.noise, minimum(sizes, 1) * _NEGLIGIBLE)
         # An entry that is small by cancellation is judged by its terms, which its noise shows.
         scale = maximum(size, minimum(state.noise / (self.eps * _NOISE_ULPS), sizes))
         rounding = maximum(self.eps * size, noise / (2 * _NOISE_ULPS))
@@ -128,6 +129,9 @@ class _Iteration:
             window=_Window(start, first, slowed, jnp.where(keep, window.lead, lead), length),
             peak=maximum(state.peak, size),
             crossed=state.crossed | (x * each(jnp.sign, state.x) < 0),
+            turned=state.turned
+            | (step * each(jnp.sign, state.x - state.previous) < 0)
+            | (step == 0),
             noise=where(excess <= 8, state.noise, 0),  # It holds only while nothing moves.
             residual=jnp.where(finite, residual, jnp.inf),
             success=success,
@@ -142,6 +146,8 @@ class _Iteration:
         close = state.running & self._all(abs(step) <= ceiling)
         # Among many entries, a single measure leaves some far too low.
         noise = minimum(maximum(self._noise(state, close), state.noise * 0.9), ceiling)
+        # What only ever moves one way is on its way somewhere, however much rounding could do.
+        noise = where(state.turned, noise, 0)
 
         # Rounding can sustain a slowly damped oscillation, at many times its own size.
         scale = maximum(abs(x), noise / (self.eps * _NOISE_ULPS))
@@ -150,7 +156,7 @@ class _Iteration:
         x = where(calm, x - step / 2, x)
         if not linear:  # A series starts from its first term, and so does not decay to zero.
             x = where(self._vanishes(state, noise), 0, x)
-        return state._replace(x=x, noise=noise)
+        return state._replace(x=x, noise=noise, turned=state.turned & close)
 
     def _noise(self, state: _State, wanted: jax.Array) -> Vector:
         """A bound on each entry's noise, which is large if it is a difference of larger terms.
@@ -162,6 +168,7 @@ class _Iteration:
         x, previous = state.x, state.previous
         step, unit = x - previous, self.eps * _NOISE_ULPS
         coarse = (abs(step) >= abs(x) * unit) & (abs(step) <= self._sizes(x) * unit)
+        coarse &= abs(step) <= state.peak * self.eps**0.5
 
         def probe(carry: tuple[jax.Array, Vector, Vector, Vector]) -> tuple[Any, ...]:
             i, last, following, noise = carry
@@ -189,7 +196,7 @@ class _Iteration:
         moving = abs(x - previous) > maximum(self.tol * abs(x), noise)
         faded = maximum(abs(x), abs(previous)) <= state.peak * minimum(self.tol, self.eps**0.75)
         fading = moving & faded & (state.crossed | (abs(x) < abs(previous)))
-        resting = ~moving | (abs(x) <= self._sizes(x) * _NEGLIGIBLE)
+        resting = ~moving | (abs(x) <= minimum(self._sizes(x), 1) * _NEGLIGIBLE)
         likely = state.running & self._all(fading | resting) & ~self._all(~fading)
 
         def descend(carry: tuple[jax.Array, jax.Array, Vector, Vector]) -> tuple[Any, ...]:
