@@ -61,7 +61,9 @@ class Comparison:
         """Tries ever more costly estimates until one bears the claim out."""
         __tracebackhide__ = True
         eps = self._precision(leaf)
-        difference = functools.cache(functools.partial(self._difference, self.xs, leaf, move, eps))
+        difference = functools.cache(
+            functools.partial(self._difference, self.xs, self.modes.results, leaf, move, eps)
+        )
         double = functools.cache(lambda: self._in_double_precision(leaf, move))
         step_eps = _eps(self.xs[leaf])
         careful = functools.cache(
@@ -118,8 +120,8 @@ class Comparison:
         return _zeros(self.xs)
 
     def _difference(
-        self, xs: Arrays, leaf: int, move: Direction, eps: Any, step: float
-    ) -> tuple[Any, Any, Any]:
+        self, xs: Arrays, ys: Arrays, leaf: int, move: Direction, eps: Any, step: float
+    ) -> tuple[Any, ...]:
         ahead, behind = (
             self.function.call(
                 _with(xs, leaf, placed_like(xs[leaf], move.moved(self.values[leaf], h)))
@@ -128,20 +130,21 @@ class Comparison:
         )
         sides = zip(
             self.weights,
-            *(map(on_host, y) for y in (ahead, behind, self.modes.results)),
+            *(map(on_host, y) for y in (ahead, behind, ys)),
             strict=True,
         )
-        changes, sizes, bends = np.transpose(
+        changes, sizes, bends, moved = np.transpose(
             [
                 (
                     np.sum(w * (a - b)).real,
                     np.hypot.reduce(np.abs(w * a).ravel()),
                     np.sum(w * (a + b - 2 * y)).real,
+                    np.hypot.reduce(np.abs(np.where((a != y) | (b != y), w * a, 0)).ravel()),
                 )
                 for w, a, b, y in sides
             ]
         )
-        return changes, eps * sizes, bends
+        return changes, eps * sizes, bends, eps * moved
 
     def _in_double_precision(self, leaf: int, move: Direction) -> Difference | None:
         """A second opinion, for a function that cancels or has kinks close by."""
@@ -153,10 +156,11 @@ class Comparison:
                 )
 
         try:
-            eps = np.array([_eps(y) for y in widened(self.function.call)])
+            ys = widened(self.function.call)
         except Exception:  # The function insists on its own dtypes.
             return None
-        return functools.cache(functools.partial(widened, self._difference, leaf, move, eps))
+        eps = np.array(list(map(_eps, ys)))
+        return functools.cache(functools.partial(widened, self._difference, ys, leaf, move, eps))
 
     def _mismatch(
         self,
@@ -192,7 +196,11 @@ class Comparison:
 
 
 def _of_output(difference: Difference, out: int) -> Sides:
-    return lambda step: tuple(column[out] for column in difference(step))
+    def sides(step: float) -> tuple[float, float, float]:
+        change, _, bend, rounding = (column[out] for column in difference(step))
+        return change, rounding, bend
+
+    return sides
 
 
 def _any_fits(estimates: list[Estimate], claim: float, slack: float) -> bool:

@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-# For a step h and each of several functions f: f(h) - f(-h), the rounding error of f there, and
-# f(h) + f(-h) - 2 f(0).
-Difference = Callable[[float], tuple[np.ndarray, np.ndarray, np.ndarray]]
+# For a step h and each of several functions f: f(h) - f(-h), the rounding error of f there,
+# f(h) + f(-h) - 2 f(0), and the rounding error of just those terms of f that moved.
+Difference = Callable[[float], tuple[np.ndarray, ...]]
 
 # An estimate with a smaller relative error than this is told apart from noise.
 _RESOLVED = 0.1
@@ -58,7 +58,7 @@ def _power_of_two(x: float) -> float:
 
 def _extrapolated(difference: Difference, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Fourth-order slopes from each step and its double, and their rounding errors."""
-    changes, roundings, _ = map(np.array, zip(*map(difference, steps), strict=True))
+    changes, roundings, *_ = map(np.array, zip(*map(difference, steps), strict=True))
     central, noise = changes / (2 * steps[:, None]), roundings / steps[:, None]
     return (4 * central[:-1] - central[1:]) / 3, noise[:-1]
 

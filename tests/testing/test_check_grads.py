@@ -302,3 +302,8 @@ def test_rtol():
 def test_misuse(call, error, match):
     with pytest.raises(error, match=match):
         call()
+
+
+def test_a_patch_is_found_beside_a_far_larger_entry():
+    with pytest.raises(AssertionError, match="order 1"):
+        check_grads(lambda x: jnp.where(abs(x) <= 1e-8, 1, jnp.exp(x)), (np.float32([0, 20]),))
