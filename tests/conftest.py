@@ -1,5 +1,6 @@
 """The suite runs in JAX's strictest settings, with x64 on and four CPU devices."""
 
+import contextlib
 import os
 
 import jax
@@ -38,3 +39,24 @@ def _release_compiled_code():
     """Thousands of live executables exhaust the memory maps that Linux gives one process."""
     yield
     jax.clear_caches()
+
+
+@pytest.fixture
+def compilations():
+    """A context that lists the compilations within it."""
+
+    @contextlib.contextmanager
+    def watch():
+        seen = []
+
+        def listen(event, duration, **_):
+            if event.endswith("backend_compile_duration"):
+                seen.append(event)
+
+        jax.monitoring.register_event_duration_secs_listener(listen)
+        try:
+            yield seen
+        finally:
+            jax.monitoring.unregister_event_duration_listener(listen)
+
+    return watch

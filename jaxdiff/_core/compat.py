@@ -329,10 +329,15 @@ def solve_as(eqn: core.JaxprEqn, funs: Sequence[Callable[..., Any]], b: list[Any
     return eqn.primitive.bind(*operands, *b, const_lengths=lengths, jaxprs=old._make(jaxprs))
 
 
+def manual_axes(eqn: core.JaxprEqn) -> frozenset[Any]:
+    """The mesh axes over which a `shard_map` equation maps."""
+    return eqn.params["newly_manual_axes"]
+
+
 @contextlib.contextmanager
 def in_shard_map(eqn: core.JaxprEqn) -> Iterator[None]:
     """The context in which a `shard_map` equation traces its body."""
-    mesh, axes = eqn.params["mesh"].abstract_mesh, eqn.params["newly_manual_axes"]
+    mesh, axes = eqn.params["mesh"].abstract_mesh, manual_axes(eqn)
     manual = mesh.update_axis_types(dict.fromkeys(axes, jax.sharding.AxisType.Manual))
     with (
         jax.sharding.use_abstract_mesh(manual),
@@ -557,6 +562,10 @@ SLICING = {
     *("dynamic_slice", "_dynamic_slice_batching_rule"),
     *("dynamic_update_slice", "_dynamic_update_slice_batching_rule"),
 }
+# The functions behind Python's operators.
+OPERATORS = ("add", "divide", "matmul", "multiply", "power", "subtract", "true_divide")
+# The name of the `jit` that `jnp.hypot` is.
+HYPOT = "hypot"
 # The name that a function made by `jax.custom_gradient` has.
 CUSTOM_GRADIENT = "wrapped_fun"
 

@@ -215,7 +215,7 @@ class ShardMap(Call):
             mesh=params["mesh"],
             in_specs=(self.specs(step), extra_specs),
             out_specs=out_specs,
-            axis_names=params["newly_manual_axes"],
+            axis_names=compat.manual_axes(step.eqn),
             check_vma=params["check_vma"],
         )
         with context_of(step):

@@ -46,9 +46,18 @@ class Custom(Control):
         """The files that hold the rule, with `None` for one that cannot be told."""
         return compat.rule_files(step.eqn)
 
+    def has_users_rule(self, step: Step) -> bool:
+        """Whether the rule may lie outside JAX, optax and jaxdiff, whatever code it calls."""
+        return any(not f or author_of_file(f) is Author.USER for f in self.rule_files(step))
+
+    def sees_zeros(self, step: Step) -> bool:
+        """Whether the rule is told which operands are perturbed."""
+        return compat.has_symbolic_zeros(step.eqn)
+
     def can_replace(self, step: Step) -> bool:
         """Whether a new function, with the same code and the same rule, would act as this one."""
-        arrays = all(node.is_array for node in (*step.operands, *step.results))
+        own = step.operands[: len(step.eqn.invars)]
+        arrays = all(node.is_array for node in (*own, *step.results))
         is_open = self.name is not None and "is sealed" not in step.memo
         return is_open and arrays and compat.is_plain_rule(step.eqn)
 

@@ -175,7 +175,11 @@ class Builder:
             # The value is one of a rule around this one. JAX will say so if it needs a derivative.
             step.memo["is sealed"], extra = True, []
         new = step.copy([*operands, *extra])
-        new.is_altered = bool(extra) or any(p.jaxpr.effects for p in _rule_programs(step)[:1])
+        # The forward rule runs in the function's place, and may print or write where that does not.
+        effects = {effect for p in _rule_programs(step)[:1] for effect in p.jaxpr.effects}
+        if effects and not step.eqn.effects:
+            new.eqn = step.eqn.replace(effects=effects)
+        new.is_altered = bool(extra or effects)
         return self._append(new)
 
     def _append(self, step: Step) -> list[Node]:

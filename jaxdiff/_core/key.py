@@ -63,13 +63,15 @@ def key_of(program: Program, order: int) -> Hashable:
 
     It cannot be hashed if that cannot be told.
     """
-    return _Keys().program(program, order)
+    # A pullback that is stored may be differentiated later, so users' rules are read further.
+    return _Keys(spare=min(order, 1)).program(program, order)
 
 
 class _Keys:
-    def __init__(self) -> None:
+    def __init__(self, spare: int) -> None:
         self._open: list[tuple[Program, dict[Node, int]]] = []
         self._seen: dict[tuple[Program, int], int] = {}
+        self._spare = spare
 
     def program(self, program: Program, order: int) -> Hashable:
         if (program, order) in self._seen:
@@ -100,12 +102,17 @@ class _Keys:
         if not isinstance(control, Custom) or not control.can_replace(step):
             return step.primitive, eqn.ctx, self._value(compat.settings(eqn)), programs
         # The rule is a new Python object in every trace, so its own trace stands for it.
-        if not order or not any(perturbable(step)):
+        is_users = control.has_users_rule(step)
+        if order <= (-self._spare if is_users else 0) or not any(perturbable(step)):
             return control, eqn.ctx, programs
+        is_single = sum(perturbable(step)) == len(step.results) == 1
+        if is_users and control.sees_zeros(step) and not is_single:
+            return _UNKNOWN  # One trace does not show its code for the other patterns of zeros.
         found = derivative(step, perturbable(step))
         if found is None or not (control.forward or found.backward):
-            return _UNKNOWN
-        return control, eqn.ctx, programs, *(self.program(p, order - 1) for p in found.programs)
+            return _UNKNOWN if order > 0 else (control, eqn.ctx, programs)
+        rule = (self.program(program, order - 1) for program in found.programs)
+        return control, eqn.ctx, programs, *rule
 
     def _value(self, value: Any) -> Any:
         if isinstance(value, core.Jaxpr | core.ClosedJaxpr):

@@ -13,7 +13,7 @@ from jaxdiff._core.compat import P
 from jaxdiff._core.ir import Scope, Step, all_steps, is_inexact
 from jaxdiff._explain import names
 from jaxdiff._explain.facts import Value, described, squares
-from jaxdiff._rule.primitives import call_p
+from jaxdiff._rule.refusal import guard_p
 from jaxdiff.linalg._ties import tie_tolerance
 
 _INDEXING = (None, "jnp.get", "jnp.take", "jnp.take_along_axis")
@@ -56,9 +56,12 @@ def _clamped_gather(
     step: Step, scope: Scope, operands: Sequence[Value], results: list[Any]
 ) -> Check | None:
     # `mode="clip"` is a decision; but it is also what `vmap` makes of a plain `x[i]`.
-    mode, scatter = step.params["mode"].name, step.primitive is P.scatter
-    asked = mode == "PROMISE_IN_BOUNDS" and not scatter
-    if not (asked or (mode == "CLIP" and compat.SLICING & names.functions(step, scope))):
+    mode, scatter = step.params["mode"], step.primitive is P.scatter
+    asked = mode is lax.GatherScatterMode.PROMISE_IN_BOUNDS and not scatter
+    if not (
+        asked
+        or (mode is lax.GatherScatterMode.CLIP and compat.SLICING & names.functions(step, scope))
+    ):
         return None
     numbers, shape = step.params["dimension_numbers"], step.operands[0].aval.shape
     if scatter:
@@ -222,8 +225,8 @@ def _split_cluster(step: Step, operands: Sequence[Value], results: list[Any]) ->
 
 
 def _rank(step: Step) -> int:
-    """`low_rank`'s static k shows only in the k × k core that its rule returns first."""
-    cores = (s.results[0].shape[-1] for s in all_steps(step.body) if s.primitive is call_p)
+    """`low_rank`'s static k shows only in the k × k core, which follows the matrix in its guard."""
+    cores = (s.results[1].shape[-1] for s in all_steps(step.body) if s.primitive is guard_p)
     return next(cores, 0)
 
 

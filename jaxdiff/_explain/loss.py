@@ -11,7 +11,8 @@ from jax.extend import core
 
 from jaxdiff._core import compat
 from jaxdiff._core.arguments import NEEDS_VALUES, Arguments, differentiated, is_array, is_float
-from jaxdiff._core.ir import Program, Scope, evaluate, replaced
+from jaxdiff._core.custom import Custom
+from jaxdiff._core.ir import Program, Scope, all_steps, evaluate, replaced
 from jaxdiff._explain.rewrite import Rewriter
 
 # XLA's time grows faster than the loss. Beyond so many steps, one at a time is quicker.
@@ -119,7 +120,12 @@ class Loss:
             pairs = zip(program.inputs, (*operands, *held), strict=True)
             return evaluate(program, [jax.new_ref(x) if node.is_ref else x for node, x in pairs])
 
-        return compat.without_refs(jax.make_jaxpr(on_copies)(*self.operands))
+        closed = jax.make_jaxpr(on_copies)(*self.operands)
+        rules = (step for step in all_steps(program) if isinstance(step.control, Custom))
+        is_needed = any(
+            x.is_ref for step in rules for x in step.operands
+        )  # A rule may write to it.
+        return closed if is_needed else compat.without_refs(closed)
 
 
 def is_long(scope: Scope) -> bool:

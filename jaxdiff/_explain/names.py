@@ -17,8 +17,6 @@ _PACKAGE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
 # These only carry the user's code, as `jax.jit` does.
 _CARRIERS = ("_explain", "_core", "_placement", "_rule", "_safe")
 
-_OPERATORS = ("add", "divide", "matmul", "multiply", "power", "subtract", "true_divide")
-
 
 def functions(step: Step, scope: Scope | None) -> set[str]:
     """The bare names of the library functions that the step lies in."""
@@ -49,7 +47,7 @@ def called(step: Step, scope: Scope | None) -> str | None:
 def is_alias(function: str, primitive: str) -> bool:
     """Whether a function's name says no more than that of its primitive."""
     name = function.rpartition(".")[2]
-    return name in _OPERATORS or name.replace("arc", "a") == primitive
+    return name in compat.OPERATORS or name.replace("arc", "a") == primitive
 
 
 def place(step: Step | None, scope: Scope | None) -> dict[str, Any]:

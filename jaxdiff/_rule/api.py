@@ -177,7 +177,7 @@ class custom_vjp(Generic[T]):
         reverse_only.defvjp(self.fwd, self.bwd, *self._options)
         plain, with_vjp = (functools.partial(flat, f) for f in (self.fun, reverse_only))
         rule = Rule(self._name, plain, with_vjp, leaves)
-        rule.source, rule.passes = self.fun, (self.fwd, self.bwd)
+        rule.source, rule.passes, rule.sees_zeros = self.fun, (self.fwd, self.bwd), self._options[0]
         return rule, result_types[0][0]
 
 

@@ -181,6 +181,9 @@ class _Call(Custom):
     def rule_files(self, step: Step) -> list[str | None]:
         return [code and code.co_filename for code in map(code_of, step.params["rule"].passes)]
 
+    def sees_zeros(self, step: Step) -> bool:
+        return step.params["rule"].sees_zeros
+
     def replacement(
         self, step: Step, fun: FlatFunction, with_rule: FlatFunction, args: Sequence[Any]
     ) -> Sequence[Any]:

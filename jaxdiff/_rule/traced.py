@@ -50,6 +50,7 @@ class Rule:
         # The function, and the two passes of its rule, as their author wrote them.
         self.source: Any = None
         self.passes: tuple[Any, ...] = ()
+        self.sees_zeros = False
 
     def __repr__(self) -> str:
         return self.name
@@ -64,7 +65,7 @@ class Rule:
     def like(self, fun: FlatFunction, with_vjp: FlatFunction, args: Sequence[Any]) -> "Rule":
         """A rule that is derived from this one, and has its name and its author."""
         rule = Rule(self.name, fun, with_vjp, args)
-        rule.source, rule.passes = self.source, self.passes
+        rule.source, rule.passes, rule.sees_zeros = self.source, self.passes, self.sees_zeros
         return rule
 
     def batched(self, args: Sequence[Any], **vmap_options: Any) -> "Rule":

@@ -37,8 +37,8 @@ def safe(fun: F, *, has_aux: bool = False, kinks: bool = True) -> F:
             strings, Python numbers and NumPy arrays, reach it as they are.
         has_aux: Whether `fun` returns a pair, whose second part must not keep entries alive.
             That part keeps its values and plain JAX's derivatives.
-        kinks: Whether the root of a sum of squares that are all zero has zero derivatives, as
-            `jaxdiff.norm` has. The square of such a root keeps its true Hessian.
+        kinks: Whether the root of a sum of squares that are all zero has zero derivatives.
+            The square of such a root keeps its true Hessian.
 
     Examples:
         >>> def loss(x):

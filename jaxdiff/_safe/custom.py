@@ -175,6 +175,15 @@ def _within(settings: Settings, step: Step) -> Settings:
     )
 
 
+def _is_recursion(frame: Frame, step: Step) -> bool:
+    """Whether a rule calls its own function, whose code may then stand for that call.
+
+    A user's rule need not be the derivative of the code, so it is looked through once more.
+    """
+    control = step.adapter(Custom)
+    return frame.settings.within.count(control.function(step)) > control.has_users_rule(step)
+
+
 class CustomRule(Rule):
     def backward(self, frame: Frame, step: Step, results: Sequence[Mask]) -> Flow:
         live = self._live(frame, step, results)
@@ -205,9 +214,7 @@ class CustomRule(Rule):
         if any(frame.facts[x].is_tangent for x in step.operands):
             pairs = zip(step.results, active, strict=True)
             return [mask if frame.facts[y].is_tangent else ALL for y, mask in pairs]
-        if step.adapter(Custom).function(step) in frame.settings.within or all(
-            m == ALL for m in active
-        ):
+        if _is_recursion(frame, step) or all(m == ALL for m in active):
             return active
         if (found := self._derivative(frame, step)) is None:
             return [ALL] * n
@@ -230,11 +237,8 @@ class CustomRule(Rule):
     def _live(self, frame: Frame, step: Step, results: Sequence[Mask]) -> list[Mask]:
         flags, everything = perturbable(step), [ALL] * len(step.operands)
         code = self._code(frame, step).live_inputs(results)
-        if step.adapter(Custom).function(step) in frame.settings.within:
-            return [
-                *code[: len(flags)],
-                *everything[len(flags) :],
-            ]  # A rule calls its own function.
+        if _is_recursion(frame, step):
+            return [*code[: len(flags)], *everything[len(flags) :]]
         varying = [f and frame.facts[x].varies for f, x in zip(flags, step.operands, strict=False)]
         if all(mask == ALL for mask in compress(code, varying)):
             return everything
@@ -261,7 +265,7 @@ class CustomRule(Rule):
 
     def _derivative(self, frame: Frame, step: Step) -> Derivative | None:
         """The derivative, if masks can be followed through it."""
-        if len(frame.settings.within) > _DEEPEST or runs_once(step):
+        if len(set(frame.settings.within)) > _DEEPEST or runs_once(step):
             return None
         if step.eqn.primitive is P.call_hi_primitive and not compat.is_plain_rule(step.eqn):
             return None

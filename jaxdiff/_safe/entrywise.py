@@ -142,7 +142,7 @@ class Identity(Rule):
 
     def backward(self, frame: Frame, step: Step, results: Sequence[Mask]) -> Flow:
         if step.primitive is P.pvary:
-            return Flow(list(map(on_every_device, results, step.operands)))
+            return Flow(on_every_device(frame, results, step.operands))
         return Flow(results, confines=True)
 
     def forward(self, frame: Frame, step: Step, operands: Sequence[Mask]) -> Sequence[Mask]:
@@ -152,10 +152,17 @@ class Identity(Rule):
         return True
 
 
-def on_every_device(mask: Mask, node: Node) -> Mask:
-    """For a node that some devices share: the entries that any of them has in `mask`."""
-    if mask.is_constant or not node.aval.sharding.mesh.manual_axes:
+def on_every_device(frame: Frame, masks: Sequence[Mask], nodes: Sequence[Node]) -> list[Mask]:
+    """For nodes that some devices share: the entries that any of them has in each mask."""
+    return list(map(functools.partial(_anywhere, frame.settings.in_step), masks, nodes))
+
+
+def _anywhere(in_step: bool, mask: Mask, node: Node) -> Mask:
+    axes = set(node.aval.sharding.mesh.manual_axes)
+    if mask.is_constant or not axes or axes <= node.aval.manual_axis_type.varying:
         return mask
+    if not in_step:
+        return ALL
 
     def anywhere() -> Any:
         array = mask.along(mask.dims)

@@ -40,12 +40,14 @@ class Settings:
         exact_rules: Whether values computed ahead keep their derivatives. A user's rule may return
             another value than its function, and JAX runs it only where an operand is perturbed.
         within: The functions whose rules are being looked through.
+        in_step: Whether all devices of a `shard_map` run this code, so that they can communicate.
     """
 
     builder: type[Builder]
     facts: Facts
     exact_rules: bool = False
     within: tuple[Any, ...] = ()
+    in_step: bool = True
 
 
 class Flow(NamedTuple):
@@ -201,7 +203,10 @@ class Frame:
         self, step: Step, body: Body, inputs: Sequence[Any] | None, active: Any = None
     ) -> "Frame":
         """The frame of one of a step's programs."""
-        return Frame(body.program, body.select(self.seen(step)), inputs, self.settings, active)
+        settings = (
+            dataclasses.replace(self.settings, in_step=False) if _parts(step) else self.settings
+        )
+        return Frame(body.program, body.select(self.seen(step)), inputs, settings, active)
 
     def later(self, step: Step, body: Body) -> list[Later] | None:
         """The inputs of one of a step's programs, if masks may depend on them."""
@@ -374,6 +379,14 @@ class Frame:
         else:
             support = masks[0] & masks[-1]
         self._supports[node] = support
+
+
+def _parts(step: Step) -> bool:
+    """Whether devices may take different branches of a step, or different numbers of turns."""
+    if step.primitive not in (P.cond, P.while_):
+        return False
+    tests = step.operands if step.primitive is P.cond else step.layout.helpers[0].program.outputs
+    return bool(tests[0].aval.manual_axis_type.varying)
 
 
 def _stages(program: Program) -> Iterator[tuple[list[Step], list[Node]]]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from jax import lax
 
-from jaxdiff._core import control
+from jaxdiff._core import compat, control
 from jaxdiff._core.compat import P
 from jaxdiff._core.flat import Builder, is_library_call
 from jaxdiff._core.ir import Node, Step, made_by
@@ -34,7 +34,7 @@ class KinkBuilder(Builder):
 
     def called(self, step: Step, operands: list[Node], results: list[Node]) -> list[Node]:
         # `hypot` rescales its arguments, which hides its squares and leaves it a slope of ½ at 0.
-        is_hypot = step.params.get("name") == "hypot" and is_library_call(step)
+        is_hypot = step.params.get("name") == compat.HYPOT and is_library_call(step)
         return (
             [self._length(results[0], operands)]
             if is_hypot and self.varies(results[0])

@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from jaxdiff._core import control
+from jaxdiff._core import compat, control
 from jaxdiff._core.custom import runs_users_code
 from jaxdiff._core.ir import Body, Control, Node, Program, Step
 from jaxdiff._safe import crossing
@@ -137,7 +137,7 @@ class CondRule(CallRule):
             for x, *own in zip(step.operands, *local, strict=True)
         ]
         found = self._by_branch(frame, step, live, given, nodes, spans, step.operands)
-        return list(map(on_every_device, found, step.operands))
+        return on_every_device(frame, found, step.operands)
 
     def forward(self, frame: Frame, step: Step, operands: Sequence[Mask]) -> Sequence[Mask]:
         facts, active = [frame.facts[y] for y in step.results], _entering(frame, step)
@@ -200,7 +200,7 @@ class ShardMapRule(CallRule):
         spans = [self._span(step, span, spec) for span, spec in zip(local, specs, strict=True)]
 
         def packed(inner: Frame, masks: list[Mask]) -> list[Any]:
-            live = map(on_every_device, inner.live_inputs(masks), inner.program.inputs)
+            live = on_every_device(inner, inner.live_inputs(masks), inner.program.inputs)
             return pack(live, spans, inner.program.inputs)
 
         def arrays() -> list[Any]:
@@ -218,7 +218,7 @@ class ShardMapRule(CallRule):
             return local
         # Without `check_vma` it is not known whether devices that share an array agree on its mask.
         names = set(jax.tree.leaves(tuple(spec)))
-        if not step.params["check_vma"] and not names >= set(step.params["newly_manual_axes"]):
+        if not step.params["check_vma"] and not names >= set(compat.manual_axes(step.eqn)):
             return True
         return tuple(sorted({*local, *(d for d, entry in enumerate(spec) if entry)}))
 
@@ -238,14 +238,14 @@ class LoopRule(Rule):
         (body,), layout = step.layout.bodies, step.layout
         rows = list(map(_of_row, results[len(layout.carry) :]))
 
-        def live(carry: list[Mask]) -> list[Mask]:
+        @functools.cache
+        def live(*carry: Mask) -> list[Mask]:
             inner = frame.enter(step, body, None)
             return _by_operand(step, body, inner.live_inputs([*carry, *rows]), NONE)
 
-        carry = _closed(
-            list(results[: len(layout.carry)]), lambda c: [live(c)[i] for i in layout.carry]
-        )
-        masks = live(carry)
+        carried = slice(layout.carry.start, layout.carry.stop)
+        carry = _closed(list(results[: len(layout.carry)]), lambda c: live(*c)[carried])
+        masks = live(*carry)
         masks = control.turn(step, masks, carry, [_of_stack(masks[i]) for i in layout.rows])
         outputs = [NONE if all(mask == NONE for mask in results) else ALL] * len(results)
         return Flow(

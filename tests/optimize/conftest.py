@@ -1,5 +1,3 @@
-import contextlib
-
 import jax
 import pytest
 
@@ -11,24 +9,3 @@ def _quick_compilation():
     jax.config.update("jax_disable_most_optimizations", True)
     yield
     jax.config.update("jax_disable_most_optimizations", before)
-
-
-@pytest.fixture
-def compilations():
-    """A context that lists the compilations within it."""
-
-    @contextlib.contextmanager
-    def watch():
-        seen = []
-
-        def listen(event, duration, **_):
-            if event.endswith("backend_compile_duration"):
-                seen.append(event)
-
-        jax.monitoring.register_event_duration_secs_listener(listen)
-        try:
-            yield seen
-        finally:
-            jax.monitoring.unregister_event_duration_listener(listen)
-
-    return watch

@@ -155,3 +155,44 @@ def test_a_dead_matrix_adds_nothing_through_our_decompositions_and_solvers(name)
     value_and_grad = jax.jit(jax.value_and_grad(jd.safe(lambda w: jnp.nansum(losses(w)))))
     (below, _), (_, slope), (above, _) = (value_and_grad(0.7 + h) for h in (-1e-6, 0, 1e-6))
     np.testing.assert_allclose(slope, (above - below) / 2e-6, rtol=1e-7, equal_nan=False)
+
+
+def test_a_solver_keeps_both_sides_of_a_select_on_a_boolean_that_it_closes_over():
+    def last(x):
+        def solve(_, b):
+            return jnp.where(x > 0, b / x, b)
+
+        operator = lambda v: jnp.where(x > 0, x, 1) * v  # noqa: E731
+        return jax.lax.custom_linear_solve(operator, jnp.sin(x), solve, solve)[1:].sum()
+
+    def settled(x):
+        return jd.optimize.fixed_point(lambda y: 0.1 * x * y + 1, jnp.zeros(3)).value[2]
+
+    x = np.array([1.0, -2.0, 3.0])
+    found = jax.jit(lambda x: [jax.grad(jd.safe(f))(x) for f in (last, settled)])(x)
+    slopes = [0, np.cos(2), np.cos(3) / 3 - np.sin(3) / 9], [0, 0, 0.1 / 0.7**2]
+    np.testing.assert_allclose(found, slopes, rtol=1e-10)
+
+
+@pytest.mark.parametrize("is_argument", [False, True])
+def test_a_forward_rule_that_writes_a_ref_runs_before_it_is_read(is_argument):
+    def loss(x):
+        ref, op = jax.new_ref(jnp.ones(2)), jax.custom_vjp(lambda x, _: x)
+
+        def forward(x, given):
+            (given if is_argument else ref)[...] += jax.lax.stop_gradient(x)
+            return x, None
+
+        op.defvjp(forward, lambda _, g: (g, None))
+        return jnp.sum(op(x, ref if is_argument else None) * ref[...])
+
+    value, slope = jax.jit(jax.value_and_grad(jd.safe(loss)))(np.array([1.0, 2]))
+    assert value == 8 and slope.tolist() == [2, 3]
+
+
+def test_a_surrogate_rule_that_calls_its_function_on_other_entries():
+    spike = jax.custom_jvp(lambda x: jnp.maximum(x, 0))
+    spike.defjvp(lambda p, t: (spike(p[0]), t[0] * (1 + spike(p[0][::-1]))))
+    x = np.array([-1.5, 3.0])
+    found = jax.jit(jax.hessian(jd.safe(lambda x: spike(jnp.sin(x))[1])))(x)
+    np.testing.assert_allclose(found[1], [np.cos(x).prod() * (1 + np.sin(3)), -np.sin(3)])

@@ -21,25 +21,13 @@ def looped(step):
     return jax.grad(jd.safe(loss))
 
 
-@pytest.fixture
-def compilations():
-    seen = []
-
-    def note(event, *_, **__):
-        seen.extend([event] * event.endswith("backend_compile_duration"))
-
-    jax.monitoring.register_event_duration_secs_listener(note)
-    yield seen
-    jax.monitoring.unregister_event_duration_listener(note)
-
-
 def test_new_values_and_new_closures_compile_nothing(compilations):
     scales = [jnp.asarray(np.float64(s)) for s in (2, 3)]
-    np.testing.assert_array_equal(looped(lambda y: jax.nn.relu(y) * scales[0])(X), [0, 0.5])
-    assert compilations
-    compilations.clear()
-    np.testing.assert_array_equal(looped(lambda y: jax.nn.relu(y) * scales[1])(X), [0, 0.75])
-    assert not compilations
+    for i, scale in enumerate(scales):
+        with compilations() as seen:
+            slope = looped(lambda y, scale=scale: jax.nn.relu(y) * scale)(X)
+        assert bool(seen) == (i == 0)
+        np.testing.assert_array_equal(slope, [0, scale / 4])
 
 
 @pytest.mark.parametrize("kind", [float, np.array, jnp.asarray, lambda s: np.array([s, s])])
@@ -63,6 +51,27 @@ def test_a_changed_rule_is_seen():
     op.defvjp(lambda y: (y, None), lambda _, g: (g * scale,))
     for scale in (2.0, 8.0, jnp.asarray(12.0), jnp.asarray(16.0)):
         np.testing.assert_array_equal(looped(op)(X), [0, scale / 4])
+
+
+@pytest.mark.parametrize("library", [jax, jd])
+def test_a_change_that_a_rule_reads_only_at_a_symbolic_zero_is_seen(library):
+    op = library.custom_vjp(lambda y, z: y * z)
+    op.defvjp(
+        lambda y, z: (y.value * z.value, jnp.float64(1 if z.perturbed else scale)),
+        lambda slope, g: (slope * g, None),
+        symbolic_zeros=True,
+    )
+    for scale in (2.0, 8.0):
+        np.testing.assert_array_equal(looped(lambda y: op(y, 1.0))(X), [0, scale / 4])
+
+
+def test_a_changed_rule_is_seen_by_the_derivative_of_a_stored_pullback():
+    inner, op = jax.custom_jvp(lambda g: g), jax.custom_vjp(lambda y: y)
+    inner.defjvp(lambda p, t: (p[0], t[0] * scale))
+    op.defvjp(lambda y: (y, None), lambda _, g: (inner(g),))
+    for scale in (2.0, 8.0):
+        _, pullback = jax.vjp(jd.safe(lambda x: lax.map(op, x).sum()), X)
+        np.testing.assert_array_equal(jax.jvp(pullback, (1.0,), (1.0,))[1], [[scale] * 2])
 
 
 def test_no_argument_is_kept_alive():

@@ -373,6 +373,15 @@ def test_a_running_maximum_by_an_associative_scan():
 
 
 @pytest.mark.slow
+def test_odeint_of_which_only_a_part_is_used():
+    def loss(y):
+        return odeint(lambda y, t: -y, y, np.linspace(0, 1, 3))[-1, :2].sum()
+
+    found = jax.jit(jax.grad(jd.safe(loss)))(np.ones(4))
+    np.testing.assert_allclose(found, [np.exp(-1)] * 2 + [0] * 2, rtol=1e-6)
+
+
+@pytest.mark.slow
 def test_odeint_with_a_repaired_field_and_times_from_numpy():
     def end(y, times):
         return odeint(jd.safe(lambda y, t: -guarded(y)), y, times)[-1].sum()

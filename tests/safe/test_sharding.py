@@ -79,3 +79,21 @@ def test_a_sum_over_devices_is_active_if_any_term_is(cpus):
     total = jax.shard_map(local, mesh=mesh, in_specs=P("rows"), out_specs=P())
     found = jax.jit(jax.grad(total))(np.array([-1.0, 1, 2, -3]))
     np.testing.assert_allclose(found, np.cos(3) * np.array([0, 1, 1, 0]))
+
+
+@pytest.mark.parametrize("kind", ["cond", "while_loop"])
+def test_devices_that_part_ways_do_not_wait_for_each_other(kind):
+    def local(a, w):
+        if kind == "cond":
+            return jax.lax.cond(a[0] > 0, lambda: jnp.maximum(a, jnp.exp(w) - 2), lambda: a * a)
+        return jax.lax.while_loop(
+            lambda c: c.sum() < 9, lambda c: jnp.maximum(c + 1, jnp.sin(w)), a
+        )
+
+    mesh = jax.make_mesh(
+        (2,), ("i",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:2]
+    )
+    mapped = jax.shard_map(local, mesh=mesh, in_specs=(jax.P("i"), jax.P()), out_specs=jax.P("i"))
+    loss = jd.safe(lambda w: mapped(np.array([-1.5, 0.5, 2, 3]), w).sum())
+    slopes = [0, np.exp(2)] if kind == "cond" else [np.cos(1), 0]
+    np.testing.assert_allclose(jax.jit(jax.jacfwd(loss))(np.array([1.0, 2.0])), slopes)
