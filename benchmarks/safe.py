@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.flatten_util import ravel_pytree
 from timing import interleaved, machine, print_header, print_row, ratio
 
 import jaxdiff as jd
@@ -125,10 +126,10 @@ def costs(cases):
         calls = {
             k: lambda f=f, a=args: jax.block_until_ready(f(*a)) for k, (f, _) in builds[0].items()
         }
-        for a, b in zip(*(jax.tree.leaves(call()) for call in calls.values()), strict=True):
-            np.testing.assert_allclose(
-                a, b, rtol=1e-3, atol=1e-4 * np.abs(b).max(), equal_nan=False
-            )
+        (value, slope), (expected, true_slope) = (call() for call in calls.values())
+        found, true = (ravel_pytree(g)[0] for g in (slope, true_slope))
+        np.testing.assert_allclose(value, expected, rtol=1e-3, equal_nan=False)
+        np.testing.assert_allclose(found, true, 1e-3, 1e-5 * np.abs(true).max(), equal_nan=False)
         times = interleaved(calls, seconds=4)
         building = np.median([build["safe"][1] / build["baseline"][1] for build in builds])
         run = ratio(times["safe"], times["baseline"])
