@@ -14,8 +14,8 @@ from jaxdiff._core.report import Finding
 from jaxdiff._explain.execution import Entry, Execution
 from jaxdiff._safe.facts import Extent, Fact, Facts
 from jaxdiff._safe.frame import Frame, Settings, Sweep
+from jaxdiff._safe.loops import BackwardLoop
 from jaxdiff._safe.masks import ALL, Mask
-from jaxdiff._safe.nested import BackwardLoop
 from jaxdiff._safe.values import Later
 
 _HINT = (

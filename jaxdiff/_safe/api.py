@@ -13,7 +13,7 @@ from jaxdiff._core.flat import Builder, TooLarge
 from jaxdiff._core.ir import Node, Program, all_steps
 from jaxdiff._core.key import TraceCache, key_of
 from jaxdiff._core.refs import can_discharge, without_refs
-from jaxdiff._safe import arrays, nested  # noqa: F401  Each fills in its part of `RULES`.
+from jaxdiff._safe import loops, products, solves  # noqa: F401  They fill in `RULES`.
 from jaxdiff._safe.custom import FACTS, has_users_rule
 from jaxdiff._safe.cuts import is_perturbed, reroute
 from jaxdiff._safe.facts import VARYING, Extent, Fact, of_constant, runs_once
