@@ -33,6 +33,14 @@ def split(q: jax.Array, change: jax.Array) -> Motion:
     return Motion(inside, change - product(q, inside) if q.shape[0] > q.shape[1] else None)
 
 
+def turning(cotangent: Motion) -> Motion:
+    """Drops what would stretch the columns, which no change of the matrix does.
+
+    It would cancel in the end, but only after a division by the gaps that costs a Hessian digits.
+    """
+    return cotangent._replace(inside=(cotangent.inside - adjoint(cotangent.inside)) / 2)
+
+
 def join(q: jax.Array, motion: Motion) -> jax.Array:
     """The adjoint of `split`, and its inverse."""
     inside, outside = motion

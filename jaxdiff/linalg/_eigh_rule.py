@@ -27,7 +27,7 @@ from jaxdiff.linalg._algebra import (
     solve_hermitian,
     weighted,
 )
-from jaxdiff.linalg._basis import Motion, at_rest, join, moving, split
+from jaxdiff.linalg._basis import Motion, at_rest, join, moving, split, turning
 from jaxdiff.linalg._scale import large_first
 from jaxdiff.linalg._tie_guard import guarded_at_ties
 from jaxdiff.linalg._ties import Spectrum, examined, input_rounding, resolution, tie_tolerance
@@ -103,7 +103,7 @@ def _perturbed_bwd(k: int, span_only: bool, residuals: Any, cotangents: Any) -> 
             outside = product(dropped, weighted(product(adjoint(dropped), outside), leaving))
         return Motion(weighted(b.inside, rotating), outside)
 
-    inside, outside = solve_hermitian(operator, solve, by_motion)
+    inside, outside = solve_hermitian(operator, solve, turning(by_motion))
     # Taken any later, the Hermitian part would let a small gap blow rounding up into a stretch of
     # the vectors. Unlike a rotation that is no change of gauge, and in a loop it grows.
     inside = hermitian_part(jnp.where(rotating == 0, by_m, inside))

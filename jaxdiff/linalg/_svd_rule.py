@@ -24,7 +24,7 @@ from jaxdiff.linalg._algebra import (
     solve_hermitian,
     weighted,
 )
-from jaxdiff.linalg._basis import Motion, at_rest, join, moving, split
+from jaxdiff.linalg._basis import Motion, at_rest, join, moving, split, turning
 from jaxdiff.linalg._scale import large_first
 from jaxdiff.linalg._tie_guard import guarded_at_ties
 from jaxdiff.linalg._ties import Spectrum, examined
@@ -91,7 +91,7 @@ def _perturbed_bwd(k: int, span_only: bool, residuals: Any, cotangents: Any) -> 
         )
         return Motion(inside[0], outside[0]), Motion(inside[1], outside[1])
 
-    x, y = solve_hermitian(operator, solve, by_motions)
+    x, y = solve_hermitian(operator, solve, (turning(by_motions[0]), turning(by_motions[1])))
     half = jnp.where(rotating == 0, by_m / 2, 0)
     inside = (x.inside + half) + adjoint(y.inside + half)
     by_a = product(join(u, Motion(inside, x.outside)), adjoint(v))

@@ -204,7 +204,7 @@ class _TieGuard:
         An outer derivative has divided it by the gaps once more.
         """
         size = self._nearby(facts, load.pull + jnp.abs(load.slopes) * facts.spectrum.reach)
-        least = self.eps ** (0.25 if order is Order.OUTER else 0.6) * jnp.minimum(facts.top, 1)
+        least = self.eps ** (0.5 if order is Order.OUTER else 0.8) * jnp.minimum(facts.top, 1)
         return jnp.where(load.tail & ~facts.spectrum.exact, least + math.sqrt(self.eps) * size, 0)
 
     def _slopes(self, facts: _Facts, load: _Load, dust: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -241,7 +241,7 @@ class _TieGuard:
             own = facts.top * reciprocal_or_zero(_sums(jnp.abs(facts.spectrum.values)))
             result = jnp.where(term > 32 * largest, term * own, largest)
             lost = _sums(load.pull) * own * (nearness / limit) ** 2 > result
-        faint = load.tail & (load.pull <= largest / 3 + self.eps**0.25 * jnp.minimum(facts.top, 1))
+        faint = load.tail & (load.pull <= self.eps**0.5 * jnp.minimum(facts.top, 1))
         return lost & ~(faint[None] & faint[:, None])
 
     def _limit(self, order: Order, k: int) -> float:

@@ -154,3 +154,30 @@ def test_a_refusal_stays_with_its_matrix_in_a_loop_on_a_mesh(cpus, manual):
     assert np.isnan(gradient[0]).all()
     assert_allclose(gradient[1:], [[[0, 0.5], [0.5, 0]]] * 3, atol=1e-14)
     assert_allclose(slopes, [np.nan, 1, 1, 1])
+
+
+@slow
+@pytest.mark.parametrize("decompose", ["eigh", "svd"])
+def test_a_hessian_near_a_tie_loses_only_the_square_of_the_gap(decompose):
+    rng = np.random.default_rng(0)
+    q, direction = np.linalg.qr(rng.normal(size=(4, 4)))[0], rng.normal(size=(4, 4))
+
+    def entry(t):
+        a = q * [0.5, 1, 1 + 1e-5, 2] @ q.T + t * (direction + direction.T)
+        u, s, vh = jd.linalg.svd(a)
+        return (rebuilt(a, lambda w: w) if decompose == "eigh" else u * s[None] @ vh)[0, 1]
+
+    assert_allclose(second_derivatives(entry)(), 0, atol=1e-4, equal_nan=False)
+
+
+@slow
+def test_a_near_tie_among_the_small_values_of_a_truncation():
+    def loss(t):
+        block = jnp.array([[2 + t, t + 1e-4], [t + 1e-4, 2]])
+        w, v = jd.linalg.truncated_eigh(
+            jnp.diag(np.float32([100, 0, 0, 0.5])).at[1:3, 1:3].set(block), 3
+        )
+        kept = v * w[None] @ v.T
+        return kept[0, 0] + 0.3 * kept[1, 1] + kept[1, 2]
+
+    assert not abs(quick_jit(jax.hessian(loss))(np.float32(0))) > 1e-2
