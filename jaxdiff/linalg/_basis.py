@@ -33,12 +33,13 @@ def split(q: jax.Array, change: jax.Array) -> Motion:
     return Motion(inside, change - product(q, inside) if q.shape[0] > q.shape[1] else None)
 
 
-def turning(cotangent: Motion) -> Motion:
-    """Drops what would stretch the columns, which no change of the matrix does.
+def turning(cotangent: Motion, pairs: jax.Array) -> Motion:
+    """Drops what would stretch these pairs of columns, which no change of the matrix does.
 
     It would cancel in the end, but only after a division by the gaps that costs a Hessian digits.
     """
-    return cotangent._replace(inside=(cotangent.inside - adjoint(cotangent.inside)) / 2)
+    inside = cotangent.inside
+    return cotangent._replace(inside=jnp.where(pairs, (inside - adjoint(inside)) / 2, inside))
 
 
 def join(q: jax.Array, motion: Motion) -> jax.Array:

@@ -103,7 +103,7 @@ def _perturbed_bwd(k: int, span_only: bool, residuals: Any, cotangents: Any) -> 
             outside = product(dropped, weighted(product(adjoint(dropped), outside), leaving))
         return Motion(weighted(b.inside, rotating), outside)
 
-    inside, outside = solve_hermitian(operator, solve, turning(by_motion))
+    inside, outside = solve_hermitian(operator, solve, turning(by_motion, spectrum.close(k, 1)))
     # Taken any later, the Hermitian part would let a small gap blow rounding up into a stretch of
     # the vectors. Unlike a rotation that is no change of gauge, and in a loop it grows.
     inside = hermitian_part(jnp.where(rotating == 0, by_m, inside))

@@ -91,7 +91,8 @@ def _perturbed_bwd(k: int, span_only: bool, residuals: Any, cotangents: Any) -> 
         )
         return Motion(inside[0], outside[0]), Motion(inside[1], outside[1])
 
-    x, y = solve_hermitian(operator, solve, (turning(by_motions[0]), turning(by_motions[1])))
+    left, right = (turning(side, spectrum.close(k, 2)) for side in by_motions)
+    x, y = solve_hermitian(operator, solve, (left, right))
     half = jnp.where(rotating == 0, by_m / 2, 0)
     inside = (x.inside + half) + adjoint(y.inside + half)
     by_a = product(join(u, Motion(inside, x.outside)), adjoint(v))

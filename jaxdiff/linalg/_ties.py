@@ -84,6 +84,13 @@ class Spectrum(NamedTuple):
         """1 / (valuesⱼ + sign · valuesᵢ) for j below `k`, and 0 at ties. Nothing is broadened."""
         return _inverse(self.values[None, :k] + sign * self.values[:, None], self.tied(k, sign))
 
+    def close(self, k: int, sides: int) -> jax.Array:
+        """The pairs of the first `k` with a small gap, whose vectors have every derivative."""
+        tied, kept = self.tied(k), self.values[:k]
+        regular = ~tied[k:].any(axis=0) & ~(self.null[:k] & (sides == 2))
+        small = jnp.abs(kept[None] - kept[:, None]) < jnp.abs(kept[None] + kept[:, None]) / 8
+        return small & ~tied[:k] & regular[None] & regular[:, None]
+
     def inverses(self, k: int) -> jax.Array:
         return _inverse(self.values, self.null)[:k]
 
