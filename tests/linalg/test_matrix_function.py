@@ -176,7 +176,9 @@ def both_gradients(fun, a):
 
 
 def sine_over(r):
-    return jnp.where(r == 0, 1, jnp.sin(r) / r)
+    """Its slope in r² is NaN at 0, and cancels to rounding beside it."""
+    one = (r == 0).astype(r.dtype)
+    return (jnp.sin(r) + one) / (r + one)
 
 
 @pytest.mark.parametrize(
