@@ -273,7 +273,7 @@ class Program:
     @staticmethod
     def of(jaxpr: Any, consts: Iterable[tuple[core.Var, Any]] = ()) -> "Program":
         """Reads an open or closed jaxpr. Those in it are read when needed, and each only once."""
-        return _Reader()(jaxpr, consts)
+        return _Reader().program(jaxpr, consts)
 
     @staticmethod
     def trace(fun: Callable[..., Sequence[Any]], *avals: Any) -> "Program":
@@ -305,9 +305,13 @@ class _Reader:
     def __init__(self) -> None:
         self._known: dict[int, Program] = {}
 
-    def __call__(self, jaxpr: Any, consts: Iterable[tuple[core.Var, Any]] = ()) -> Program:
-        if id(jaxpr) in self._known:
-            return self._known[id(jaxpr)]
+    def __call__(self, jaxpr: Any) -> Program:
+        """An inner program, which keeps its jaxpr and so its id. The outermost may let go."""
+        if id(jaxpr) not in self._known:
+            self._known[id(jaxpr)] = self.program(jaxpr)
+        return self._known[id(jaxpr)]
+
+    def program(self, jaxpr: Any, consts: Iterable[tuple[core.Var, Any]] = ()) -> Program:
         inner, values = compat.open_jaxpr(jaxpr)
         given = dict(zip(inner.constvars, values, strict=False))
         given |= {var: value for var, value in consts if var not in given}
@@ -325,8 +329,7 @@ class _Reader:
             steps.append(Step(eqn, list(map(read, eqn.invars)), self))
             nodes.update(zip(eqn.outvars, steps[-1].results, strict=True))
         outputs = list(map(read, inner.outvars))
-        program = Program(list(map(read, inputs)), steps, outputs, jaxpr, nodes)
-        return self._known.setdefault(id(jaxpr), program)
+        return Program(list(map(read, inputs)), steps, outputs, jaxpr, nodes)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, slots=True)

@@ -62,3 +62,11 @@ def test_code_inside_jax_is_located_at_its_caller():
 
     lines = {locate(step, scope).text for step, scope in steps(root(fun))}
     assert lines == {"return jnp.linalg.norm(x)"}
+
+
+def test_a_later_jaxpr_is_not_taken_for_one_that_a_program_has_let_go():
+    for _ in range(100):
+        program = Program.of(jax.make_jaxpr(lambda x: lax.sin(x))(1.0))
+        program.lift(lambda _: False)
+        later = [jax.make_jaxpr(lambda x: lax.cos(x))(1.0) for _ in range(5)]
+        assert all(program.steps[0].read(jaxpr).steps[0].primitive is lax.cos_p for jaxpr in later)
