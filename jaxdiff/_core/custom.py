@@ -46,7 +46,7 @@ class Custom(Control):
         """The files that hold the rule, with `None` for one that cannot be told."""
         return compat.rule_files(step.eqn)
 
-    def has_users_rule(self, step: Step) -> bool:
+    def may_be_users(self, step: Step) -> bool:
         """Whether the rule may lie outside JAX, optax and jaxdiff, whatever code it calls."""
         return any(not f or author_of_file(f) is Author.USER for f in self.rule_files(step))
 

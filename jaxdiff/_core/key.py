@@ -102,7 +102,7 @@ class _Keys:
         if not isinstance(control, Custom) or not control.can_replace(step):
             return step.primitive, eqn.ctx, self._value(compat.settings(eqn)), programs
         # The rule is a new Python object in every trace, so its own trace stands for it.
-        is_users = control.has_users_rule(step)
+        is_users = control.may_be_users(step)
         if order <= (-self._spare if is_users else 0) or not any(perturbable(step)):
             return control, eqn.ctx, programs
         is_single = sum(perturbable(step)) == len(step.results) == 1

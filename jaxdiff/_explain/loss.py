@@ -122,10 +122,9 @@ class Loss:
 
         closed = jax.make_jaxpr(on_copies)(*self.operands)
         rules = (step for step in all_steps(program) if isinstance(step.control, Custom))
-        is_needed = any(
-            x.is_ref for step in rules for x in step.operands
-        )  # A rule may write to it.
-        return closed if is_needed else compat.without_refs(closed)
+        if any(x.is_ref for step in rules for x in step.operands):
+            return closed  # A rule may write to the ref that it is given.
+        return compat.without_refs(closed)
 
 
 def is_long(scope: Scope) -> bool:

@@ -181,7 +181,7 @@ def _is_recursion(frame: Frame, step: Step) -> bool:
     A user's rule need not be the derivative of the code, so it is looked through once more.
     """
     control = step.adapter(Custom)
-    return frame.settings.within.count(control.function(step)) > control.has_users_rule(step)
+    return frame.settings.within.count(control.function(step)) > control.may_be_users(step)
 
 
 class CustomRule(Rule):
