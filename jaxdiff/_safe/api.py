@@ -20,6 +20,7 @@ from jaxdiff._safe.facts import VARYING, Extent, Fact, of_constant, runs_once
 from jaxdiff._safe.frame import Frame, Settings
 from jaxdiff._safe.kinks import KinkBuilder
 from jaxdiff._safe.masks import ALL, NONE, Mask
+from jaxdiff._safe.rewrite import Rewriter
 from jaxdiff._safe.values import Values
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -70,9 +71,17 @@ def safe(fun: F, *, has_aux: bool = False, kinks: bool = True) -> F:
         if not compat.is_transforming():
             return call()
         with within_recursion_limit("safe"):
-            return _repaired(call, has_aux, KinkBuilder if kinks else Builder)
+            return _repaired(call, has_aux, _builder(kinks))
 
     return cast(F, safe_fun)
+
+
+@functools.cache
+def _builder(kinks: bool) -> type[Builder]:
+    class Repairs(KinkBuilder if kinks else Rewriter):  # type: ignore[misc]
+        passes = ()
+
+    return Repairs
 
 
 def _repaired(call: Callable[[], Any], has_aux: bool, builder: type[Builder]) -> Any:

@@ -15,12 +15,13 @@ from jaxdiff._core.compat import P
 from jaxdiff._core.flat import Builder, is_library_call
 from jaxdiff._core.ir import Node, Step, made_by
 from jaxdiff._safe.cuts import nonzero, reroute
+from jaxdiff._safe.rewrite import Rewriter
 from jaxdiff._safe.roots import Root, Roots, ones_like
 from jaxdiff._safe.squares import Squares
 from jaxdiff._safe.values import Values
 
 
-class KinkBuilder(Builder):
+class KinkBuilder(Rewriter):
     """A builder that rewrites kinks, and the squares of kinks, as it meets them."""
 
     def __init__(self, parent: Builder | None = None) -> None:
@@ -33,6 +34,7 @@ class KinkBuilder(Builder):
         return [self._rewritten(y) if self.varies(y) else y for y in self.add(step, operands)]
 
     def called(self, step: Step, operands: list[Node], results: list[Node]) -> list[Node]:
+        super().called(step, operands, results)
         # `hypot` rescales its arguments, which hides its squares and leaves it a slope of ½ at 0.
         is_hypot = step.params.get("name") == compat.HYPOT and is_library_call(step)
         return (
