@@ -124,7 +124,6 @@ class Builder:
         operands: list[Node],
         parts: Sequence[tuple["Builder", list[Node], Sequence[int], list[Node]]],
         rows: Any,
-        extra_results: Sequence[Any] = (),
     ) -> list[Node]:
         """Adds a step from the builder, inputs, their positions and outputs of each program."""
         operands, bodies = list(operands), []
@@ -134,13 +133,8 @@ class Builder:
             bodies.append(Body(inner.finish(inputs, outputs), [*positions, *imported]))
         n = len(step.layout.bodies)
         new = step.copy(operands, Layout(bodies[:n], bodies[n:], step.layout.carry, rows))
-        new.results += [
-            Node(aval, new, None, i) for i, aval in enumerate(extra_results, len(step.results))
-        ]
-        new.is_altered = (
-            len(operands) > len(step.operands)
-            or bool(extra_results)
-            or any(other.is_altered for body in bodies for other in body.program.steps)
+        new.is_altered = len(operands) > len(step.operands) or any(
+            other.is_altered for body in bodies for other in body.program.steps
         )
         return self._append(new)
 

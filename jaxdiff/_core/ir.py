@@ -188,6 +188,10 @@ class Step:
         step.eqn = eqn
         return step
 
+    def alter(self, layout: Layout) -> None:
+        """Gives the step other programs, or other roles for its operands."""
+        self._layout, self.is_altered = layout, True
+
     def adapter(self, kind: type[T]) -> T:
         """Its `control`, where that is known to be of this class."""
         assert isinstance(self.control, kind)

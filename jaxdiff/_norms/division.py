@@ -10,6 +10,7 @@ from jaxdiff import _entrywise as ew
 from jaxdiff import _inputs
 from jaxdiff._fill import in_dtype
 from jaxdiff._rule import custom_vjp
+from jaxdiff._rule.api import set_formula
 from jaxdiff._sharding import split_alike, vary_alike
 
 
@@ -73,3 +74,4 @@ def _quotient_backward(saved: tuple[jax.Array, jax.Array], g: jax.Array) -> tupl
 
 
 _quotient.defvjp(_quotient_forward, _quotient_backward)
+set_formula(_quotient, lambda: jnp.divide)

@@ -16,6 +16,7 @@ from jaxdiff import _entrywise as ew
 from jaxdiff._norms.measure import Measure, Vector, gradient, shares
 from jaxdiff._norms.reduce import Axes, total
 from jaxdiff._rule import custom_vjp
+from jaxdiff._rule.api import set_formula
 
 _op = functools.partial(custom_vjp, nondiff_argnums=(0, 1))
 
@@ -121,6 +122,26 @@ def _direction_backward(
     return *jax.vjp(formula, xs)[1](gs), None
 
 
+def _squares(axes: Axes, xs: Vector, *_: Any) -> jax.Array:
+    return total([(x * x.conj()).real for x in xs], axes)
+
+
+def _length(axes: Axes, xs: Vector, m: Measure, shift: jax.Array) -> jax.Array:
+    length = jnp.sqrt(_squares(axes, xs))
+    return length * jnp.exp2(-shift.astype(length.dtype))
+
+
+def _unit(axes: Axes, xs: Vector, m: Measure, radius: jax.Array) -> list[jax.Array]:
+    length = jnp.sqrt(_squares(axes, xs))
+    return [radius * x / jnp.where(length == 0, 1, length) for x in xs]
+
+
+def _euclidean(formula: Any, p: float, axes: Axes) -> Any:
+    return functools.partial(formula, axes) if p == 2 else None
+
+
+for _own, _formula in (scaled_norm, _length), (sum_of_squares, _squares), (rescaled, _unit):
+    set_formula(_own, functools.partial(_euclidean, _formula))
 _define(scaled_norm, _scaled_norm_backward)
 _define(sum_of_squares, _sum_of_squares_backward)
 _define(rescaled, _rescaled_backward)

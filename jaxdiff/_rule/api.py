@@ -16,6 +16,11 @@ from jaxdiff._rule.traced import Rule, is_mutable
 T = TypeVar("T")
 
 
+def set_formula(op: "custom_vjp[T]", choose: Callable[..., Callable[..., T] | None]) -> None:
+    """Tells `safe` what an op computes. `choose` takes the static arguments, its result the rest."""
+    op._formula = choose
+
+
 class custom_vjp(Generic[T]):
     """Gives a function a hand-written derivative, which then serves every mode and order.
 
@@ -64,6 +69,8 @@ class custom_vjp(Generic[T]):
         self._cache: TraceCache[tuple[Rule, Any]] = TraceCache()
         self.fun = fun
         self.nondiff_argnums = tuple(checked.nondiff_argnums)
+        # From the static arguments: the plain formula of one of jaxdiff's own ops, if it has one.
+        self._formula: Callable[..., Callable[..., T] | None] = lambda *static: None
         self.fwd: Callable[..., Any] | None = None
         self.bwd: Callable[..., Any] | None = None
 
@@ -178,6 +185,10 @@ class custom_vjp(Generic[T]):
         plain, with_vjp = (functools.partial(flat, f) for f in (self.fun, reverse_only))
         rule = Rule(self._name, plain, with_vjp, leaves)
         rule.source, rule.passes, rule.sees_zeros = self.fun, (self.fwd, self.bwd), self._options[0]
+        if formula := self._formula(*static.values()):
+            rule.formula = lambda *xs: jax.tree.leaves(
+                formula(*jax.tree.unflatten(tree, xs).values())
+            )
         return rule, result_types[0][0]
 
 

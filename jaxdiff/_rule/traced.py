@@ -51,6 +51,7 @@ class Rule:
         self.source: Any = None
         self.passes: tuple[Any, ...] = ()
         self.sees_zeros = False
+        self.formula: FlatFunction | None = None  # The function as a textbook would write it.
 
     def __repr__(self) -> str:
         return self.name
@@ -71,7 +72,9 @@ class Rule:
     def batched(self, args: Sequence[Any], **vmap_options: Any) -> "Rule":
         def trace() -> Rule:
             fun = jax.vmap(jaxpr_as_fun(self.primal), **vmap_options)
-            return self.like(fun, jax.vmap(self.with_vjp, **vmap_options), args)
+            rule = self.like(fun, jax.vmap(self.with_vjp, **vmap_options), args)
+            rule.formula = self.formula and jax.vmap(self.formula, **vmap_options)
+            return rule
 
         return self._batched.get(tuple(vmap_options.items()), args, trace)
 

@@ -19,8 +19,8 @@ from jaxdiff._safe.cuts import is_perturbed, reroute
 from jaxdiff._safe.facts import VARYING, Extent, Fact, of_constant, runs_once
 from jaxdiff._safe.frame import Frame, Settings
 from jaxdiff._safe.kinks import KinkBuilder
+from jaxdiff._safe.limits import take_limits
 from jaxdiff._safe.masks import ALL, NONE, Mask
-from jaxdiff._safe.rewrite import Rewriter
 from jaxdiff._safe.values import Values
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -78,8 +78,8 @@ def safe(fun: F, *, has_aux: bool = False, kinks: bool = True) -> F:
 
 @functools.cache
 def _builder(kinks: bool) -> type[Builder]:
-    class Repairs(KinkBuilder if kinks else Rewriter):  # type: ignore[misc]
-        passes = ()
+    class Repairs(KinkBuilder):
+        passes, flattens = (take_limits,), kinks
 
     return Repairs
 

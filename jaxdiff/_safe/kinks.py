@@ -4,136 +4,162 @@ The zero is written as `0 * s`, which discards nothing: a singularity before or 
 shows. A sum that merely underflowed is no kink, and stays non-finite.
 """
 
-import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
+import jax
+import jax.numpy as jnp
 from jax import lax
 
 from jaxdiff._core import compat, control
 from jaxdiff._core.compat import P
 from jaxdiff._core.flat import Builder, is_library_call
-from jaxdiff._core.ir import Node, Step, made_by
+from jaxdiff._core.ir import Node, Program, Step, all_steps, made_by
+from jaxdiff._rule.refusal import curvature_p
 from jaxdiff._safe.cuts import nonzero, reroute
 from jaxdiff._safe.rewrite import Rewriter
-from jaxdiff._safe.roots import Root, Roots, ones_like
 from jaxdiff._safe.squares import Squares
 from jaxdiff._safe.values import Values
 
+_LONGEST_BRANCH = 200
+
 
 class KinkBuilder(Rewriter):
-    """A builder that rewrites kinks, and the squares of kinks, as it meets them."""
+    """A builder that flattens kinks as it meets them, and spells out the formulas that code hides.
+
+    Attributes:
+        twins: For a value whose code is careful, or branches, a node with its plain formula.
+        virtual: The nodes of those formulas, which the program does not use.
+        internal: The nodes of the careful code.
+    """
+
+    flattens: ClassVar[bool] = True
+    repairs_values: ClassVar[bool] = False
 
     def __init__(self, parent: Builder | None = None) -> None:
         super().__init__(parent)
-        self.squares, self.roots = Squares(self, self.varies), Roots(self)
+        self.squares = Squares(self, self.varies)
+        self.twins: dict[Node, Node] = {}
+        self.virtual: set[Node] = set()
+        self.internal: set[Node] = set()
 
     def apply(self, step: Step, operands: list[Node]) -> list[Node]:
-        if isinstance(step.control, control.Checkpoint | control.Cond | control.Scan):
-            return self._through_bodies(step, operands)
-        return [self._rewritten(y) if self.varies(y) else y for y in self.add(step, operands)]
+        results = self.add(step, operands)
+        if not (self.repairs_values or any(map(self.varies, results))):
+            return results
+        if formula := getattr(step.params.get("rule"), "formula", None):
+            self._spell_out(results, lambda: self._traced(formula, operands))
+        elif step.primitive is curvature_p and operands[0] in self.twins:
+            self.twins[results[0]] = operands[0]
+        elif isinstance(step.control, control.Cond) and self._is_guard(step, operands[0]):
+            self._spell_out(results, lambda: self._selected(step, operands))
+        return list(map(self._flat_if_root, results))
 
     def called(self, step: Step, operands: list[Node], results: list[Node]) -> list[Node]:
         super().called(step, operands, results)
         # `hypot` rescales its arguments, which hides its squares and leaves it a slope of ½ at 0.
-        is_hypot = step.params.get("name") == compat.HYPOT and is_library_call(step)
-        return (
-            [self._length(results[0], operands)]
-            if is_hypot and self.varies(results[0])
-            else results
-        )
+        if step.params.get("name") != compat.HYPOT or not is_library_call(step):
+            return results
+        pending = list(results)
+        while pending:
+            node = pending.pop()
+            if node.step and node not in operands and node not in self.internal:
+                self.internal.add(node)
+                pending += node.step.operands
+        return [self._length(results[0], lambda *xs: xs, operands)]
 
-    def _through_bodies(self, step: Step, operands: list[Node]) -> list[Node]:
-        """Adds a step with bodies, and the `Root` of each root that enters or leaves them."""
-        layout, parts = step.layout, []
-        entering = [i for i, x in enumerate(operands) if x in self.roots and i not in layout.carry]
-        sources = sorted(2 * entering)
-        added = range(len(operands), len(operands) + len(sources))
-        for body in layout.bodies:
-            inner, inputs = self.enter(step, body, operands)
-            roots = [inputs[list(body.positions).index(i)] for i in sources]
-            extra = [Node(root.aval) for root in roots]
-            for root, *pair in zip(roots[::2], extra[::2], extra[1::2], strict=True):
-                inner.roots.add(root, functools.partial(Root, *pair))
-            outputs = inner.inline(body.program, inputs)
-            parts.append((inner, [*inputs, *extra], [*body.positions, *added], outputs))
-
-        count = len(step.results)
-        leaving = [
-            i for i in range(len(layout.carry), count) if any(p[3][i] in p[0].roots for p in parts)
-        ]
-        for inner, _, _, outputs in parts:
-            outputs += [part for i in leaving for part in inner.roots.of(outputs[i])]
-        operands = [*operands, *(part for i in entering for part in self.roots.of(operands[i]))]
-        rows = [
-            *layout.rows,
-            *(new for new, i in zip(added, sources, strict=True) if i in layout.rows),
-        ]
-        avals = [step.results[i].aval for i in sorted(2 * leaving)]
-        results = self.assemble(step, operands, parts, rows, avals)
-        for i, *pair in zip(leaving, results[count::2], results[count + 1 :: 2], strict=True):
-            self.roots.add(results[i], functools.partial(Root, *pair))
-        return results[:count]
-
-    def _rewritten(self, node: Node) -> Node:
+    def _flat_if_root(self, node: Node) -> Node:
         step = node.step
-        if step is None or not step.operands:
+        if step is None or not step.operands or not node.is_inexact:
             return node
         x = step.operands[0]
+        if step.primitive is P.abs and x.aval.dtype.kind == "c":
+            self.internal.add(node)
+            return self._length(node, lambda z: (z.real, z.imag), [x])
         is_root = step.primitive is P.sqrt or (
             step.primitive is P.pow and step.operands[1].scalar == 0.5
         )
-        if is_root and x in self.squares and x.shape == node.shape and not _is_complex(x):
-            witness = self.squares.witness(x)
-            is_smooth = self.call(lambda w, r: lax.bitwise_or(w, nonzero(r)), witness, node)
-            return self._flattened(node, is_smooth, x, lambda: x)
-        if step.primitive is P.abs and _is_complex(x):
-            return self._length(node, [x])
-        square = self.roots.visit(node)
-        self.squares.visit(node, square)
-        return square
+        if (
+            not (is_root and x in self.squares and x.shape == node.shape)
+            or x.aval.dtype.kind == "c"
+        ):
+            self.squares.visit(node)
+            return node
+        witness = self.squares.witness(x)
+        flat = self._flattened(node, self.call(lambda w, r: w | nonzero(r), witness, node), x)
+        if flat is not node:
+            self.twins[flat] = node
+            self.virtual.add(node)
+        return flat
 
-    def _length(self, length: Node, parts: Sequence[Node]) -> Node:
-        """The Euclidean length of `parts`, which is exactly zero only if they all are."""
+    def _length(self, length: Node, parts: Callable[..., Any], operands: Sequence[Node]) -> Node:
+        """The Euclidean length of some `parts`, which is exactly zero only if they all are."""
 
-        def total(like: Any, *terms: Any) -> Any:
-            result = lax.full_like(like, 0)
-            for x in terms:
-                x = lax.convert_element_type(x.real, like.dtype)
-                result = lax.add(result, lax.broadcast_to_rank(x, like.ndim))
-            return result
+        def terms(*xs: Any) -> list[Any]:
+            return [
+                lax.broadcast_to_rank(x.astype(length.aval.dtype), len(length.shape))
+                for x in parts(*xs)
+            ]
 
-        def square(part: Node) -> Node:
-            node = self.call(lambda x: lax.mul(x, x.conj()), part)
-            return self.roots.completed(node, part, part) if part in self.roots else node
+        def formula(*xs: Any) -> list[Any]:
+            x, y = terms(*xs)
+            return [lax.sqrt(lax.add(lax.square(x), lax.square(y)))]
 
-        return self._flattened(
-            length,
-            self.call(nonzero, length),
-            self.call(total, length, *parts),
-            lambda: self.call(total, length, *map(square, parts)),
-        )
+        total = self.call(lambda *xs: lax.add(*terms(*xs)), *operands)
+        flat = self._flattened(length, self.call(nonzero, length), total)
+        self._spell_out([flat], lambda: self._traced(formula, operands))
+        return flat
 
-    def _flattened(
-        self, root: Node, is_smooth: Node, argument: Node, radicand: Callable[[], Node]
-    ) -> Node:
+    def _flattened(self, root: Node, is_smooth: Node, argument: Node) -> Node:
         def flatten(is_smooth: Any, root: Any, argument: Any) -> Any:
             flat = lax.mul(argument, lax.full_like(argument, 0, shape=()))
             return lax.select(is_smooth, root, lax.abs(flat))
 
-        def make() -> Root:
-            marked = self.call(lambda p, s: lax.select(p, ones_like(s), s), is_smooth, radicand())
-            return Root(marked, self.call(ones_like, marked))
-
+        if not self.flattens or not self.varies(root):
+            return root
         node = self.call(flatten, is_smooth, root, argument)
         assert node.step is not None
         node.step.memo["kink"] = True
-        self.roots.add(node, make)
+        self.internal.add(node.step.operands[1])
         return node
 
+    def _spell_out(self, results: Sequence[Node], formula: Callable[[], list[Node]]) -> None:
+        start = len(self._steps)
+        self.twins.update(zip(results, formula(), strict=True))
+        self.virtual.update(y for step in self._steps[start:] for y in step.results)
+        self._shared.clear()
 
-def _is_complex(node: Node) -> bool:
-    return node.aval.dtype.kind == "c"
+    def _traced(self, fun: Callable[..., Sequence[Any]], operands: Sequence[Node]) -> list[Node]:
+        with jax.numpy_dtype_promotion("standard"):
+            program = Program.of(jax.make_jaxpr(fun)(*(x.aval for x in operands)))
+        return self.inline(program, operands)
+
+    def _is_guard(self, step: Step, index: Node) -> bool:
+        """Whether a branch is short, and a test of a value that varies picks it."""
+        cast = made_by(index, P.convert_element_type)
+        if not cast or cast.operands[0].aval.dtype != bool or step.eqn.effects:
+            return False
+        tested, steps = cast.operands, list(all_steps(*step.programs))
+        for _ in range(6):
+            tested = [
+                x for y in tested for x in (y.step.operands if y.step and not y.is_inexact else [y])
+            ]
+        is_flat = not any(
+            isinstance(s.control, control.Cond | control.Loop)
+            and "branches_platforms" not in s.params
+            for s in steps
+        )
+        return (
+            is_flat
+            and len(steps) <= _LONGEST_BRANCH
+            and (self.repairs_values or any(map(self.varies, tested)))
+        )
+
+    def _selected(self, step: Step, operands: list[Node]) -> list[Node]:
+        assert operands[0].step is not None
+        which = operands[0].step.operands[0]
+        no, yes = (self.inline(body.program, body.select(operands)) for body in step.layout.bodies)
+        return [self.call(jnp.where, which, *pair) for pair in zip(yes, no, strict=True)]
 
 
 def flat_at_kinks(values: Values, node: Node, value: Any) -> Any:

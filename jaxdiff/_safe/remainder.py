@@ -18,7 +18,7 @@ vanishing_p = Primitive("jaxdiff_vanishing")
 def vanishing(x: Any, order: int, where: Any) -> Any:
     """An unknown multiple of xᵒʳᵈᵉʳ, for an `x` that is zero in `where`.
 
-    Its value and its lower derivatives are zero. That of this order is NaN in `where`, unless a
+    Its value and its lower derivatives are zero. From this order on they are NaN in `where`, unless a
     tangent leaves `x` at zero or the result goes unused.
     """
     return vanishing_p.bind(x, jnp.broadcast_to(where, x.shape), order=order)
@@ -32,10 +32,9 @@ def _vanishing(x: Any, where: Any, *, order: int) -> Any:
 
 def _vanishing_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, order: int) -> Any:
     (x, where), tangent = primals, ad.instantiate_zeros(tangents[0])
-    if order > 1:
-        moved = vanishing_p.bind(x, where, order=order - 1) * tangent
-    else:
-        moved = vanishing_p.bind(tangent, where, order=0)
+    terms = [vanishing_p.bind(x, where, order=max(order - 1, 1)) * tangent] if order else []
+    terms += [vanishing_p.bind(tangent, where, order=0)] if order < 2 else []
+    moved = sum(terms[1:], terms[0])
     return vanishing_p.bind(x, where, order=order), moved
 
 

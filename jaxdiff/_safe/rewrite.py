@@ -1,13 +1,16 @@
 """A builder whose program is edited, once it is whole, by passes that can look both ways."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import jax
+from jax import lax
 
+from jaxdiff._core import control
 from jaxdiff._core.flat import Builder
-from jaxdiff._core.ir import Node, Program, Step, on_demand
+from jaxdiff._core.ir import Body, Node, Program, Step, on_demand
 from jaxdiff._safe.values import Values
 
 
@@ -31,6 +34,11 @@ class Rewriter(Builder):
         self.calls: list[tuple[Step, list[Node], list[Node]]] = []
         self._users: defaultdict[Node, list[Step]] = defaultdict(list)
         self._successors: dict[Node, Node] = {}
+        self._ranks: dict[Node, int] = {}
+        self._program: Program | None = None
+        self.is_inner, self.exits = parent is not None, range(0)
+        self.inner: dict[Step, list[Any]] = {}
+        self.results: dict[Any, Any] = {}
 
     @property
     def steps(self) -> list[Step]:
@@ -39,6 +47,10 @@ class Rewriter(Builder):
 
     def users(self, node: Node) -> list[Step]:
         return list(dict.fromkeys(self._users.get(node, ())))
+
+    def rank(self, node: Node) -> int:
+        """A number that is no less than that of any node that leads to this one."""
+        return self._ranks.get(node, 0)
 
     def current(self, node: Node) -> Node:
         """The node that has taken the place of `node`, or that itself."""
@@ -78,13 +90,78 @@ class Rewriter(Builder):
     def finish(self, inputs: Sequence[Node], outputs: Sequence[Node]) -> Program:
         self.inputs, self.outputs = list(inputs), list(outputs)
         for rewrite in self.passes:
+            self._shared.clear()
             rewrite(self)
             self.sort()
-        return super().finish(inputs, self.outputs)
+        self._program = super().finish(inputs, self.outputs)
+        return self._program
+
+    def enter(self, step: Step, body: Body, operands: list[Node]) -> tuple[Self, list[Node]]:
+        inner, inputs = super().enter(step, body, operands)
+        if isinstance(step.control, control.Scan | control.Cond | control.Checkpoint):
+            inner.exits = range(len(step.layout.carry), len(step.results))
+        return inner, inputs
+
+    def assemble(self, step: Step, operands: list[Node], parts: Any, rows: Any) -> list[Node]:
+        results = super().assemble(step, operands, parts, rows)
+        self.inner[self._steps[-1]] = [inner for inner, *_ in parts]
+        return results
+
+    def refresh(self) -> None:
+        """Brings the program up to date, after changes that came later than its passes."""
+        assert self._program is not None
+        self.sort()
+        self._program.steps, self._program.outputs = self._steps, self.outputs
+        self._program.memo.clear()
+        self._program.__post_init__()
+
+    def pass_in(
+        self, step: Step, i: int, nodes: Sequence[Node]
+    ) -> list[tuple[Any, Node, list[Node]]]:
+        """Gives a step further operands, in the role of its operand `i`.
+
+        Returns for each body its builder, its input for that operand, and its new inputs.
+        """
+        added, layout, found = (
+            range(len(step.operands), len(step.operands) + len(nodes)),
+            step.layout,
+            [],
+        )
+        step.operands += nodes
+        for node in nodes:
+            self._users[node].append(step)
+        for inner, (program, positions) in zip(self.inner[step], layout.bodies, strict=True):
+            node = program.inputs[list(positions).index(i)]
+            found.append((inner, node, [Node(node.aval) for _ in nodes]))
+            program.inputs += found[-1][-1]
+        bodies = [Body(program, [*positions, *added]) for program, positions in layout.bodies]
+        rows = [*layout.rows, *added] if i in layout.rows else layout.rows
+        step.alter(layout._replace(bodies=bodies, rows=rows))
+        return found
+
+    def pass_out(
+        self, step: Step, inner: "Rewriter", i: int, nodes: Sequence[Node], fills: Sequence[float]
+    ) -> list[Node]:
+        """Gives a step further results, like its result `i`. Other branches fill them."""
+        for other in self.inner[step]:
+            like = other.outputs[i]
+            filled = (
+                other.call(functools.partial(lax.full_like, fill_value=c), like)
+                for c in fills[: len(nodes)]
+            )
+            other.outputs = [*other.outputs, *(nodes if other is inner else filled)]
+            other.refresh()
+        results = [
+            Node(step.results[i].aval, step, None, len(step.results) + j) for j in range(len(nodes))
+        ]
+        self._ranks.update(dict.fromkeys(results, self.rank(step.results[i])))
+        step.results = [*step.results, *results]
+        step.alter(step.layout)
+        return results
 
     def sort(self) -> None:
         """Puts each step after those that it needs. Effects keep their order."""
-        if not self._successors:
+        if not self._successors and not any(step.is_altered for step in self.inner):
             return
         effectful = [step for step in self._steps if step.eqn.effects]
         earlier = dict(zip(effectful[1:], effectful, strict=False))
@@ -100,4 +177,8 @@ class Rewriter(Builder):
     def _append(self, step: Step) -> list[Node]:
         for node in step.operands:
             self._users[node].append(step)
+        rank = (
+            max(map(self.rank, step.operands), default=0) if self.outputs else len(self._steps) + 1
+        )
+        self._ranks.update(dict.fromkeys(step.results, rank))
         return super()._append(step)

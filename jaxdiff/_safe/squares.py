@@ -32,18 +32,36 @@ class Squares:
     def __init__(self, builder: Builder, varies: Callable[[Node], bool]) -> None:
         self._builder, self._varies = builder, varies
         self._steps: dict[Node, Step] = {}
-        self._positions: dict[Node, int] = {}
         self._witnesses: dict[Node, Node] = {}
 
     def __contains__(self, node: Node) -> bool:
         return node in self._steps
 
-    def visit(self, node: Node, alias: Node) -> None:
-        """Records `alias`, which has the value of `node`, if that is a sum of squares."""
+    def visit(self, node: Node) -> None:
+        """Records a node if it is a sum of squares."""
         step = node.step
         if step is not None and (base_of(step) is not None or self._extends(step)):
-            self._steps[alias] = step
-            self._positions[alias] = node.position
+            self._steps[node] = step
+
+    def is_under_root(self, node: Node) -> bool:
+        return node in self._witnesses
+
+    def frontier(self, node: Node) -> tuple[list[Node], list[Node]]:
+        """The arrays that are squared on the way to a sum, and the others that it is made from."""
+        bases, others, pending = {}, {}, [node]
+        for x in pending:
+            step = self._steps.get(x)
+            if step is None:
+                others[x] = None
+            elif base := base_of(step):
+                bases[base] = None
+                factors = (z for y in step.operands for z in (_weight(y, base) or y,))
+                others |= dict.fromkeys(
+                    z for z in factors if z is not base and not made_by(z, P.conj)
+                )
+            else:
+                pending += [z for z in step.operands if z not in pending]
+        return list(bases), [x for x in others if x not in bases]
 
     def witness(self, node: Node) -> Node:
         """Where some term of the sum is not zero, before any of them can underflow."""
@@ -72,7 +90,7 @@ class Squares:
             self._witnesses[node] = builder.call(nonzero, base)
         else:
             operands = [self._operand(step, x, base) for x in step.operands]
-            any_term = functools.partial(_any_term, step, self._positions[node])
+            any_term = functools.partial(_any_term, step, node.position)
             self._witnesses[node] = builder.call(any_term, *operands)
 
     def _operand(self, step: Step, node: Node, base: Node | None) -> Node:
