@@ -15,6 +15,7 @@ from jaxdiff._core import compat, control
 from jaxdiff._core.compat import P
 from jaxdiff._core.flat import Builder, is_library_call
 from jaxdiff._core.ir import Node, Program, Step, all_steps, made_by
+from jaxdiff._core.primitives import Kind
 from jaxdiff._rule.refusal import curvature_p
 from jaxdiff._safe.cuts import nonzero, reroute
 from jaxdiff._safe.rewrite import Rewriter
@@ -42,9 +43,13 @@ class KinkBuilder(Rewriter):
         self.twins: dict[Node, Node] = {}
         self.virtual: set[Node] = set()
         self.internal: set[Node] = set()
+        self._rooted: set[Node] = set()  # What a kink leads to, short of a product of matrices.
+        self._is_spelling = False
 
     def apply(self, step: Step, operands: list[Node]) -> list[Node]:
         results = self.add(step, operands)
+        self.internal.difference_update(results)
+        self.virtual.difference_update(() if self._is_spelling else results)
         if not (self.repairs_values or any(map(self.varies, results))):
             return results
         if formula := getattr(step.params.get("rule"), "formula", None):
@@ -53,7 +58,32 @@ class KinkBuilder(Rewriter):
             self.twins[results[0]] = operands[0]
         elif isinstance(step.control, control.Cond) and self._is_guard(step, operands[0]):
             self._spell_out(results, lambda: self._selected(step, operands))
+        elif step.is_inner_product and self._rooted.issuperset(operands):
+            results = [self._termwise(step, results[0], operands)]
+        if not self._rooted.isdisjoint(operands) and (
+            step.record.kind is not Kind.PRODUCT or step.is_inner_product
+        ):
+            self._rooted.update(results)
         return list(map(self._flat_if_root, results))
+
+    def call(self, fun: Callable[..., Any], *operands: Node) -> Node:
+        start, node = len(self._steps), super().call(fun, *operands)
+        if not self.outputs:
+            self.internal.update(y for step in self._steps[start:] for y in step.results)
+        return node
+
+    def _termwise(self, step: Step, node: Node, operands: list[Node]) -> Node:
+        """An inner product, with the derivatives of a sum of terms that can each have a limit."""
+        (own, _), (kept,) = step.labels
+
+        def formula(x: Any, y: Any) -> list[Any]:
+            terms = lax.transpose(x * y, sorted(range(len(own)), key=own.__getitem__))
+            return [terms.sum(range(len(kept), len(own))).astype(node.aval.dtype)]
+
+        total = self._traced(formula, operands)[0]
+        result = self.call_many(lambda *xs: [reroute(*xs)], node, total)[0]
+        self.internal.add(node)
+        return result
 
     def called(self, step: Step, operands: list[Node], results: list[Node]) -> list[Node]:
         super().called(step, operands, results)
@@ -120,14 +150,16 @@ class KinkBuilder(Rewriter):
         node = self.call(flatten, is_smooth, root, argument)
         assert node.step is not None
         node.step.memo["kink"] = True
-        self.internal.add(node.step.operands[1])
+        self.internal.discard(node)
+        self._rooted.add(node)
         return node
 
     def _spell_out(self, results: Sequence[Node], formula: Callable[[], list[Node]]) -> None:
-        start = len(self._steps)
+        start, outer, self._is_spelling = len(self._steps), self._is_spelling, True
         self.twins.update(zip(results, formula(), strict=True))
+        self._is_spelling = outer
+        self._rooted.update(y for y in results if self.twins[y] in self._rooted)
         self.virtual.update(y for step in self._steps[start:] for y in step.results)
-        self._shared.clear()
 
     def _traced(self, fun: Callable[..., Sequence[Any]], operands: Sequence[Node]) -> list[Node]:
         with jax.numpy_dtype_promotion("standard"):
@@ -159,7 +191,10 @@ class KinkBuilder(Rewriter):
         assert operands[0].step is not None
         which = operands[0].step.operands[0]
         no, yes = (self.inline(body.program, body.select(operands)) for body in step.layout.bodies)
-        return [self.call(jnp.where, which, *pair) for pair in zip(yes, no, strict=True)]
+        return [
+            self._traced(lambda *xs: [jnp.where(*xs)], [which, *pair])[0]
+            for pair in zip(yes, no, strict=True)
+        ]
 
 
 def flat_at_kinks(values: Values, node: Node, value: Any) -> Any:

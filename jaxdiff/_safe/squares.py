@@ -11,7 +11,7 @@ from jaxdiff._core.compat import P
 from jaxdiff._core.flat import Builder
 from jaxdiff._core.ir import Node, Step, bind, made_by, on_demand
 from jaxdiff._core.primitives import Kind
-from jaxdiff._safe.cuts import nonzero
+from jaxdiff._safe.cuts import nonzero, reroute_p
 
 # Of non-negative operands, these are zero just where the operands that they take all are.
 _TOTALS = {
@@ -71,6 +71,8 @@ class Squares:
         terms = [node for node in step.operands if node.is_inexact]
         if step.primitive is P.div:
             return step.operands[0] in self
+        if step.primitive is reroute_p:
+            return step.operands[1] in self
         if step.primitive in (P.add, P.add_any):  # Such as an epsilon, which leaves no kink.
             return any(x in self for x in terms) and all(
                 x in self or (not self._varies(x) and not x.scalar) for x in terms
@@ -161,8 +163,8 @@ def _any_term(step: Step, position: int, *operands: Any) -> Any:
         return lax.bitwise_or(*operands)
     if step.primitive in (P.mul, P.div, P.min):
         return lax.bitwise_and(*operands)
-    if step.primitive in (P.real, P.convert_element_type):
-        return operands[0]
+    if step.primitive in (P.real, P.convert_element_type, reroute_p):
+        return operands[-1]
     pairs = zip(step.operands, operands, strict=True)
     counts = [lax.convert_element_type(x, node.aval.dtype) for node, x in pairs]
     return nonzero(bind(step, counts)[position])

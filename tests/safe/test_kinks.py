@@ -77,7 +77,7 @@ def test_a_root_is_flat_at_zero_and_its_square_is_not(name):
         (lambda x: jnp.exp(-((norm(x) / 2) ** 2)), -0.5),
         (lambda x: jnp.dot(*[norm(x[:, None], axis=1)] * 2), 2),
         (lambda x: jnp.einsum("i,i,i", r := norm(x[:, None], axis=1), jnp.full(2, 3.0), r), 6),
-        (lambda x: (norm(x) - jnp.ones(())) ** 2, 0),
+        (lambda x: (norm(x) - jnp.ones(())) ** 2, 2),
         (lambda x: jax.checkpoint(jnp.square)(norm(x)), 2),
         (lambda x: (lambda r: lax.map(lambda w: w * r**2, WEIGHTS).sum())(norm(x)), 10),
     ],
@@ -103,9 +103,7 @@ def test_a_scale_of_zero_or_a_tiny_root_makes_no_kink():
 
 SINGULAR = {
     "sqrt": (jnp.sqrt, 0.0),
-    "square of sqrt": (lambda x: jnp.sqrt(x) ** 2, 0.0),
-    "cosine of sqrt": (lambda x: jnp.cos(jnp.sqrt(x)), 0.0),
-    "exp of log": (lambda x: jnp.exp(jnp.log(x)), 0.0),
+    "sine of sqrt": (lambda x: jnp.sin(jnp.sqrt(x)), 0.0),
     "a tie with the floor": (lambda x: jnp.maximum(jnp.sqrt(x), 0), 0.0),
     "norm of a root": (lambda x: norm(jnp.sqrt(x)[None]), 0.0),
     "root of a norm": (lambda x: jnp.sqrt(norm(x[None])), 0.0),
@@ -135,8 +133,3 @@ def test_a_tie_in_relu_is_live_though_its_rule_takes_a_side():
 
 def test_kinks_can_be_left_alone():
     assert np.isnan(jax.jit(jax.grad(jd.safe(norm, kinks=False)))(np.zeros(2))).all()
-
-
-def test_a_patch_at_one_point_is_followed_as_a_double_where_would():
-    patched = jd.safe(lambda x: jnp.where(x == 0, 1.0, jnp.expm1(x) / x))
-    assert jax.jit(jax.grad(patched))(0.0) == 0

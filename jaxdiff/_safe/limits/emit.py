@@ -98,7 +98,7 @@ def emit(
     builder: Rewriter,
     algebra: Algebra,
     dtype: Any,
-    nodes: Iterable[Node],
+    nodes: Sequence[Node],
     fun: Callable[[Arrays], Sequence[Any]],
 ) -> list[Node]:
     """Adds the operations of `fun`, which may read `nodes` and any atom."""
@@ -108,7 +108,7 @@ def emit(
         with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
             return fun(Arrays(algebra, dict(zip(leaves, values, strict=True)), dtype))
 
-    return builder.call_many(traced, *map(builder.current, leaves))
+    return builder.call_many(traced, *(x if x in nodes else builder.current(x) for x in leaves))
 
 
 def _rank(x: Any) -> int:

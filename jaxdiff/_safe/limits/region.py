@@ -77,7 +77,7 @@ class Region:
         verdict, node, (repaired, age) = self._verdict(view), view[0], self._states[view]
         if verdict is None or not verdict.notes or age > _PATIENCE:
             return
-        is_real = node.is_inexact and node not in self._builder.virtual
+        is_real = node.is_inexact and not (node in self._real and node in self._builder.virtual)
         if repaired is not None and (verdict.value is None or not verdict.notes <= repaired):
             repaired = None
         if (
@@ -90,7 +90,9 @@ class Region:
             if verdict.is_needed and (repaired is None or is_done):
                 self.ends.append(End(view, verdict, None))
                 repaired, age = verdict.notes, 0
-            if is_done:
+            if node in self._builder.virtual:  # The value that the formula stands for needs it too.
+                repaired = None
+            elif is_done:
                 return
         escapes: dict[Step, None] = {}
         for step, results in self._uses(view):
@@ -100,7 +102,8 @@ class Region:
                     self._reach(y, _State(repaired, age + 1 if repaired is not None else 0))
             elif step is not None:
                 escapes[step] = None
-        if is_real and repaired is None and (escapes or node in self._builder.outputs):
+        is_open = repaired is None and not (self.ends and self.ends[-1].view == view)
+        if is_real and is_open and (escapes or node in self._builder.outputs):
             self.ends.append(End(view, verdict, list(escapes)))
 
     def _passes(self, verdict: Verdict, result: View) -> bool:

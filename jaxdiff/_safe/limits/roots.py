@@ -201,7 +201,7 @@ class Roots:
         """Takes over the roots that have reached the outputs of a step's programs."""
         for inner in self._builder.inner.get(step, ()):
             leaving = self._search(inner).roots.leaving
-            while leaving:
+            while leaving and self._builder.twins.keys().isdisjoint(step.results):
                 i, root = leaving.pop(0)
                 nodes = self._builder.pass_out(step, inner, i, root.nodes, (1, 0, 0))
                 self.arrive(step.results[i], root.like(nodes))
