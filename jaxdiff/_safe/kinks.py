@@ -4,6 +4,7 @@ The zero is written as `0 * s`, which discards nothing: a singularity before or 
 shows. A sum that merely underflowed is no kink, and stays non-finite.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
@@ -45,6 +46,9 @@ class KinkBuilder(Rewriter):
         self.internal: set[Node] = set()
         self._rooted: set[Node] = set()  # What a kink leads to, short of a product of matrices.
         self._is_spelling = False
+        self.roots: Any = (
+            None  # Takes the roots that other programs pass in, once the passes have run.
+        )
 
     def apply(self, step: Step, operands: list[Node]) -> list[Node]:
         results = self.add(step, operands)
@@ -96,7 +100,7 @@ class KinkBuilder(Rewriter):
             if node.step and node not in operands and node not in self.internal:
                 self.internal.add(node)
                 pending += node.step.operands
-        return [self._length(results[0], lambda *xs: xs, operands)]
+        return [self._length(results[0], operands)]
 
     def _flat_if_root(self, node: Node) -> Node:
         step = node.step
@@ -105,7 +109,7 @@ class KinkBuilder(Rewriter):
         x = step.operands[0]
         if step.primitive is P.abs and x.aval.dtype.kind == "c":
             self.internal.add(node)
-            return self._length(node, lambda z: (z.real, z.imag), [x])
+            return self._length(node, [x])
         is_root = step.primitive is P.sqrt or (
             step.primitive is P.pow and step.operands[1].scalar == 0.5
         )
@@ -122,20 +126,19 @@ class KinkBuilder(Rewriter):
             self.virtual.add(node)
         return flat
 
-    def _length(self, length: Node, parts: Callable[..., Any], operands: Sequence[Node]) -> Node:
-        """The Euclidean length of some `parts`, which is exactly zero only if they all are."""
+    def _length(self, length: Node, operands: Sequence[Node]) -> Node:
+        """The Euclidean length of some arrays, which is exactly zero only if they all are."""
+        dtype, rank = length.aval.dtype, len(length.shape)
 
-        def terms(*xs: Any) -> list[Any]:
-            return [
-                lax.broadcast_to_rank(x.astype(length.aval.dtype), len(length.shape))
-                for x in parts(*xs)
-            ]
+        def add_up(term: Callable[[Any], Any], *xs: Any) -> Any:
+            floats = (x if jnp.iscomplexobj(x) else x.astype(dtype) for x in xs)
+            terms = (lax.broadcast_to_rank(term(x).real, rank) for x in floats)
+            return functools.reduce(lax.add, terms)
 
         def formula(*xs: Any) -> list[Any]:
-            x, y = terms(*xs)
-            return [lax.sqrt(lax.add(lax.square(x), lax.square(y)))]
+            return [lax.sqrt(add_up(lambda x: x * x.conj(), *xs))]
 
-        total = self.call(lambda *xs: lax.add(*terms(*xs)), *operands)
+        total = self.call(functools.partial(add_up, lambda x: x), *operands)
         flat = self._flattened(length, self.call(nonzero, length), total)
         self._spell_out([flat], lambda: self._traced(formula, operands))
         return flat

@@ -38,7 +38,6 @@ class Rewriter(Builder):
         self._program: Program | None = None
         self.is_inner, self.exits = parent is not None, range(0)
         self.inner: dict[Step, list[Any]] = {}
-        self.results: dict[Any, Any] = {}
 
     @property
     def steps(self) -> list[Step]:

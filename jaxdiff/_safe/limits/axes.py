@@ -1,12 +1,14 @@
 """How the names of axes pass through a step."""
 
+import math
 from collections.abc import Sequence
+from typing import Any
 
 from jaxdiff._core.compat import P
 from jaxdiff._core.custom import Custom
 from jaxdiff._core.ir import Node, Step, all_steps
 from jaxdiff._core.primitives import Kind, Labels, entrywise
-from jaxdiff._safe.limits.series import Names
+from jaxdiff._safe.limits.series import Names, named
 
 View = tuple[Node, Names]
 
@@ -41,13 +43,9 @@ def only_renames(step: Step) -> bool:
         )
     if step.primitive is P.convert_element_type:
         old, new = step.operands[0], step.results[0]
-        return (
-            old.is_inexact
-            and new.is_inexact
-            and old.aval.dtype.kind <= new.aval.dtype.kind
-            or old.is_inexact
-            and new.aval.dtype.kind == "c"
-            or old.aval.dtype == new.aval.dtype
+        is_real_part = old.aval.dtype.kind == "c" != new.aval.dtype.kind
+        return old.aval.dtype == new.aval.dtype or (
+            old.is_inexact and new.is_inexact and not is_real_part
         )
     is_same = step.record.kind is Kind.IDENTITY and step.record.moves and not step.record.flat
     return is_same or step.primitive in (P.broadcast_in_dim, P.transpose, P.squeeze)
@@ -112,3 +110,23 @@ def forward(step: Step, i: int, names: Names) -> list[View] | None:
     if None in site or any(not site.keys() <= set(own) for _, own in results):
         return None
     return [(y, positions(y, [site.get(label) for label in own])) for y, own in results]
+
+
+def lengths(x: View) -> list[Any]:
+    """The lengths of the axes along which entries share one value of t."""
+    return [n for n, name in zip(x[0].shape, x[1], strict=True) if name is not None and name >= 0]
+
+
+def size_of(x: View) -> Any:
+    return math.prod(lengths(x))
+
+
+def matched(x: View, y: View) -> dict[int, int]:
+    """The names in y of those axes of x, in order."""
+    return dict(zip(*([d for d in named(z[1]) if d >= 0] for z in (x, y)), strict=True))
+
+
+def whole(node: Node) -> View:
+    """The view in which t varies along every axis."""
+    long = [d for d, n in enumerate(node.shape) if n != 1]
+    return node, tuple(-1 - long.index(d) if d in long else None for d in range(len(node.shape)))

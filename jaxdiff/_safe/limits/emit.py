@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -25,6 +25,11 @@ class Arrays:
         self._algebra, self.values, self.dtype = algebra, values, dtype
         self._atoms: dict[int, Any] = {}
         self.t: tuple[Any, tuple[int, ...]] = (None, ())
+
+    def holding(self, nodes: Collection[Node]) -> "Arrays":
+        """The same arrays, without the derivatives of some nodes."""
+        values = {x: lax.stop_gradient(v) if x in nodes else v for x, v in self.values.items()}
+        return Arrays(self._algebra, values, self.dtype)
 
     def of(self, x: Series, names: Names) -> Any:
         """An array that broadcasts against one with these axes."""
@@ -90,8 +95,9 @@ def cast(x: Any, dtype: Any) -> Any:
     return (x if jnp.issubdtype(dtype, jnp.complexfloating) else x.real).astype(dtype)
 
 
-def squeezed(x: Any, names: Names) -> tuple[Any, tuple[int, ...]]:
-    return x.reshape([n for n in x.shape if n != 1]), named(names)
+def laid(x: Any, own: Names, names: Names) -> Any:
+    """The same, for an `x` that has axes of length 1."""
+    return placed(x.reshape([n for n in x.shape if n != 1]), named(own), names)
 
 
 def emit(

@@ -9,10 +9,19 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from jaxdiff._safe.limits.series import LOG, Algebra, Grade, Hidden, Series, T, Wild, whole
-
-SINGULAR = "singular"  # A note: it has met a root, a logarithm or a quotient of zero.
-ZERO = "zero"  # With a polynomial, a note: the series holds only where that is zero.
+from jaxdiff._safe.limits.series import (
+    LOG,
+    SINGULAR,
+    Algebra,
+    Grade,
+    Hidden,
+    Note,
+    Series,
+    T,
+    Tag,
+    Wild,
+    whole,
+)
 
 _SLOPES: dict[str, Callable[[Series], Series]] = {
     "exp": lambda x: apply("exp", x),
@@ -235,7 +244,7 @@ def _without_cancelled_poles(x: Series) -> Series:
     for grade, c in x.graded().items() if x.lowest < 0 else ():
         atoms = (x.algebra.atoms[number] for m in c.terms for (number, _), _ in m)
         if grade.order < 0 and (len(c.terms) > 1 or any(a.make is lax.log for a in atoms)):
-            x = x.split(grade)[1].noting((ZERO, c.key))
+            x = x.split(grade)[1].noting(Note(Tag.ZERO, c.key))
     return x
 
 

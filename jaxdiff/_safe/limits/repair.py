@@ -3,22 +3,24 @@
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
-from jax import lax
 
 from jaxdiff._core.ir import Node
 from jaxdiff._inputs import working_dtype
 from jaxdiff._safe.cuts import reroute
+from jaxdiff._safe.limits import linear
 from jaxdiff._safe.limits.axes import View
-from jaxdiff._safe.limits.emit import Arrays, cast, emit, placed, squeezed
-from jaxdiff._safe.limits.expansion import GIVEN, WIDE, Point
-from jaxdiff._safe.limits.series import Names, Series
-from jaxdiff._safe.limits.sites import NARROW
-from jaxdiff._safe.limits.verdict import AGREEMENT, Verdict, tagged
+from jaxdiff._safe.limits.emit import Arrays, cast, emit, laid, placed
+from jaxdiff._safe.limits.forms import NARROW
+from jaxdiff._safe.limits.point import Point
+from jaxdiff._safe.limits.series import Names, Series, Tag
+from jaxdiff._safe.limits.verdict import AGREEMENT, Verdict
 from jaxdiff._safe.remainder import vanishing
+
+_ULPS = 32  # What a few operations may leave of terms that cancel.
 
 
 class Repair:
@@ -26,123 +28,108 @@ class Repair:
 
     Args:
         point: The point.
-        t: The polynomial that t is.
+        totals: The multiples of t that the program computes.
+        total: The first of them, as it was written.
         blur: Within this distance, the program cannot tell t from zero.
-        witness: The entries whose t is zero only because it underflows.
+
+    Attributes:
+        names: The axes of t.
     """
 
-    def __init__(self, point: Point, t: Series, blur: float, witness: View | None) -> None:
-        self._point, self._distance, self._blur, self._witness = point, t, blur, witness
-        self.names = tuple(sorted(t.sizes, reverse=True))
-        self._dtype = working_dtype(jnp.finfo(point.locus.pivots[0][0].aval.dtype).dtype)
+    def __init__(
+        self, point: Point, totals: Mapping[View, float], total: View | None, blur: float
+    ) -> None:
+        algebra, locus = point.algebra, point.locus
+        self.point, self._total, self._blur = point, total, blur
+        self._dtype = working_dtype(jnp.finfo(locus.pivots[0][0].aval.dtype).dtype)
+        self._centre = algebra.constant(locus.target)
+        if locus.partner:
+            self._centre += locus.scale * algebra.leaf(*locus.partner)
+        if locus.unit == 1:
+            self._t = algebra.leaf(*locus.pivots[0]) - self._centre
+        elif totals:
+            self._t = next(algebra.leaf(*view) * (1 / c) for view, c in totals.items())
+        else:
+            squares = (linear.squares(algebra.leaf(*view), view) for view in locus.pivots)
+            self._t = functools.reduce(Series.__add__, squares)
+        self.names = tuple(sorted(self._t.sizes, reverse=True))
 
     @functools.cached_property
-    def place(self) -> list[Node]:
+    def _place(self) -> list[Node]:
         """The array of t, and the entries that are at the point."""
-        point, names = self._point, self.names
-        widths = list({(a.key, b.key): (a, b) for a, b in point.widths}.values())
+        point, names = self.point, self.names
 
         def find(arrays: Arrays) -> list[Any]:
-            t = arrays.of(self._distance, names)
+            t = arrays.of(self._t, names)
             t = t.real if point.locus.unit == 2 else t
-            size = lax.stop_gradient(abs(t))
-            arrays.t = size, names
+            size, scale = abs(t), arrays.size(self._centre, names)
             # A pivot that is computed lands on its target only up to rounding.
-            others = (
-                arrays.size(Series(point.algebra, dict([term])), names)
-                for term in self._distance.key
-                if term[0] != self._pivot
-            )
-            bound = (
-                sum((4 * point.algebra.eps * x for x in others), self._blur)
-                if point.locus.unit == 1
-                else 0
-            )
-            inside = [size <= lax.stop_gradient(bound)]
-            for limit, term in widths:
-                own = (*names, *(d for d in sorted(limit.sizes | term.sizes) if d not in names))
-                is_in = abs(arrays.of(term, own)) <= 1.001 * arrays.size(limit, own)
-                is_in &= placed(size, names, own) <= 1e-2 * jnp.maximum(
-                    1, placed(jnp.broadcast_to(bound, size.shape), names, own) / point.algebra.eps
-                )
-                inside.append(
-                    is_in.any(range(len(names), len(own))) if len(own) > len(names) else is_in
-                )
-            return [t, functools.reduce(operator.or_, inside)]
+            inside, arrays.t = size <= self._blur + 4 * point.algebra.eps * scale, (size, names)
+            for bound, term in {(a.key, b.key): (a, b) for a, b in point.widths}.values():
+                own = (*names, *sorted({*bound.sizes, *term.sizes} - {*names}))
+                is_in = abs(arrays.of(term, own)) <= 1.001 * arrays.size(bound, own)
+                is_in = is_in.any(range(len(names), len(own))) if own != names else is_in
+                if bound.number is None or len(next(iter(term.terms))) > 1:
+                    is_in &= size <= AGREEMENT * jnp.maximum(scale, 1)
+                inside |= is_in
+            return [t, inside]
 
         return emit(point.builder, point.algebra, self._dtype, [], find)
-
-    @property
-    def _pivot(self) -> Any:
-        return next(iter(self._point.algebra.leaf(*self._point.locus.pivots[0]).terms))
 
     def emit(
         self, side: int, nodes: Sequence[Node], fun: Callable[..., Sequence[Any]]
     ) -> list[Node]:
-        """Adds `fun(arrays, at, *values)`, where `at` marks the entries that are at the point."""
-        t, at = self.place
-        extra = [self._witness[0]] if self._witness else []
+        """Adds `fun(arrays, at, kink, *values)`.
 
-        def traced(arrays: Arrays) -> Sequence[Any]:
-            arrays.t = arrays.values[t] if side > 0 else -arrays.values[t], self.names
-            return fun(arrays, arrays.values[at], *map(arrays.values.get, nodes))
-
-        return emit(
-            self._point.builder, self._point.algebra, self._dtype, [t, at, *nodes, *extra], traced
+        `at` marks the entries at the point, and `kink` those whose squares have not just underflowed.
+        """
+        point, (t, at), squares = self.point, self._place, self.point.builder.squares
+        witness = (
+            [squares.witness(self._total[0])] if self._total and self._total[0] in squares else []
         )
 
-    def at_kink(self, arrays: Arrays, at: Any) -> Any:
-        """Those entries at the point whose squares have not just underflowed."""
-        if self._witness is None:
-            return at
-        moved = placed(*squeezed(arrays.values[self._witness[0]], self._witness[1]), self.names)
-        return at & ~(moved & (arrays.t[0] == 0))
+        def traced(arrays: Arrays) -> Sequence[Any]:
+            values = arrays.values
+            arrays.t, kink = (values[t] if side > 0 else -values[t], self.names), values[at]
+            if witness and self._total:
+                kink &= ~(laid(values[witness[0]], self._total[1], self.names) & (values[t] == 0))
+            return fun(arrays, values[at], kink, *map(values.get, nodes))
 
-    def repaired(
-        self,
-        view: View,
-        verdict: Verdict,
-        start: Series | None,
-        conditions: Sequence[tuple[Series, bool]],
-    ) -> Node:
-        """The view, with the derivatives of `start` plus its polynomial.
+        return emit(point.builder, point.algebra, self._dtype, [t, at, *witness, *nodes], traced)
 
-        Args:
-            view: The value.
-            verdict: What is known of it.
-            start: Its value at the point. Without one the limit serves, unless it is zero.
-            conditions: Coefficients that must be zero, each with whether its terms may all be.
+    def repaired(self, view: View, verdict: Verdict, conditions: Sequence[Series]) -> Node:
+        """The view with the derivatives of its polynomial, where all `conditions` are zero.
+
+        Along the locus it keeps those that the program has. So where t never moves, as on the
+        diagonal of a matrix of pairs, a guard stands even if a parameter of zero hides its jump.
         """
-        (node, names), algebra = view, self._point.algebra
+        (node, names), forms, limit = view, self.point.forms, verdict.limit
+        jump = limit * 0.0 if verdict.value is None else verdict.value - limit
+        zeros = set[Node]().union(*(forms.sources(x) for x, _ in self.point.locus.pivots))
+        leaves = jump.leaves - {x for x, _ in filter(None, [self.point.locus.partner])}
+        frozen = {x for x in leaves if forms.vanishes(x, zeros)}
+        # If the jump depends on t in some other way, only a value that is not zero shows that
+        # there is none.
+        is_unclear = forms.leads_to(zeros, leaves - frozen)
+        if is_unclear and verdict.value and verdict.value.number == 0:
+            return node
         moving, error = verdict.polynomial
-        polynomial = moving + (verdict.limit if start is None else start)
+        fills = self.point.builder.repairs_values and verdict.value is None
 
-        def repair(arrays: Arrays, at: Any, y: Any) -> list[Any]:
-            at = placed(self.at_kink(arrays, at) if verdict.kinks else at, self.names, names)
-            value, tests = arrays.of(polynomial, names), [at]
-            limit = arrays.of(verdict.limit, names)
-            for c, may_vanish in conditions:
-                size = arrays.size(c, names)
-                tests.append(abs(arrays.of(c, names)) <= 32 * algebra.eps * (size + abs(limit)))
-                tests += [jnp.isfinite(size)] + [size > 0] * (not may_vanish)
-            for terms, wanted in tagged(verdict.series, GIVEN):
-                tests.append(arrays.of(Series(algebra, dict(terms)), names) == wanted)
-            if coefficients := [
-                c for c in polynomial.graded().values() if c.lowest == 0 and c.number is None
-            ]:
-                tests.append(jnp.isfinite(arrays.of(sum(coefficients[1:], coefficients[0]), names)))
-            fills = self._point.builder.repairs_values and verdict.value is None
+        def repair(arrays: Arrays, at: Any, kink: Any, y: Any) -> list[Any]:
+            value = arrays.of(moving + limit, names)
+            tests = [placed(kink if verdict.kinks else at, self.names, names)]
+            tests += self._tests(arrays, verdict, names, conditions, value)
             if not verdict.agrees:
-                agrees = self._agrees(arrays, verdict, names, y, limit)
+                agrees = self._agrees(arrays, verdict, names, y)
                 tests.append(agrees | jnp.isnan(y) if fills else agrees)
-            if start is None:
-                tests.append(limit != 0)
-            if WIDE in verdict.notes and verdict.limit.terms:
-                # On the formula's own scale the band may not be narrow at all.
-                tests.append((abs(value - limit) <= 30 * AGREEMENT * abs(limit)) | (limit == 0))
+            if is_unclear:
+                tests.append(arrays.of(limit, names) != 0)
+            elif any(map(forms.varies, jump.leaves - frozen)):
+                value = value + arrays.holding(frozen).of(jump, names)
             ok = jnp.broadcast_to(functools.reduce(operator.and_, tests), y.shape)
             if error < math.inf:
-                value = value + self._remainder(arrays, names, ok, error, WIDE in verdict.notes)
+                value = value + self._remainder(arrays, names, ok, error)
             value = jnp.broadcast_to(cast(value, y.dtype), y.shape)
             return [
                 reroute(
@@ -152,24 +139,49 @@ class Repair:
 
         return self.emit(verdict.side, [node], repair)[0]
 
-    def _agrees(self, arrays: Arrays, verdict: Verdict, names: Names, y: Any, limit: Any) -> Any:
-        value = y if verdict.value is None else arrays.of(verdict.value, names)
-        if not verdict.is_singular:
-            return abs(value - limit) <= 32 * self._point.algebra.eps * arrays.size(
-                verdict.limit, names
-            )
-        slack = AGREEMENT * abs(limit) + 32 * self._point.algebra.eps * arrays.size(
-            verdict.limit, names
-        )
-        if verdict.is_floored or verdict.value is None:
-            slopes = (arrays.size(c, names) for g, c in verdict.grades.items() if g.power > 0)
-            slack = jnp.where(limit == 0, NARROW * sum(slopes), slack)
-        return abs(value - limit) <= slack
+    def _tests(
+        self,
+        arrays: Arrays,
+        verdict: Verdict,
+        names: Names,
+        conditions: Sequence[Series],
+        value: Any,
+    ) -> Iterator[Any]:
+        """Where the polynomial is that of the formula."""
+        algebra, limit = self.point.algebra, arrays.of(verdict.limit, names)
+        for c in conditions:
+            size = arrays.size(c, names)
+            yield abs(arrays.of(c, names)) - _ULPS * algebra.eps * (size + abs(limit)) <= 0
+            if any(map(self.point.forms.is_rough, c.leaves)):
+                yield size > 0
+        for terms, wanted in verdict.series.tagged(Tag.GIVEN):
+            yield arrays.of(Series(algebra, dict(terms)), names) == wanted
+        # Where another singularity meets this one, a coefficient is not finite.
+        parts = (verdict.limit + verdict.polynomial[0]).graded().values()
+        if arrays_of := [c for c in parts if c.lowest == 0 and c.number is None]:
+            yield jnp.isfinite(sum(arrays.of(c, names) for c in arrays_of))
+        if verdict.is_wide and verdict.limit.terms and not verdict.is_gentle:
+            # On the formula's own scale the band may not be narrow at all.
+            yield (abs(value - limit) <= 30 * AGREEMENT * abs(limit)) | (limit == 0)
 
-    def _remainder(self, arrays: Arrays, names: Names, ok: Any, error: float, is_wide: bool) -> Any:
+    def _agrees(self, arrays: Arrays, verdict: Verdict, names: Names, y: Any) -> Any:
+        limit = arrays.of(verdict.limit, names)
+        slack = _ULPS * self.point.algebra.eps * arrays.size(verdict.limit, names)
+        if verdict.is_singular:
+            slack += AGREEMENT * abs(limit)
+        if verdict.is_singular and (verdict.is_floored or verdict.value is None):
+            slopes = (
+                arrays.size(c, names) for grade, c in verdict.grades.items() if grade.power > 0
+            )
+            slack = jnp.where(limit == 0, NARROW * sum(slopes), slack)
+        return (
+            abs((y if verdict.value is None else arrays.of(verdict.value, names)) - limit) <= slack
+        )
+
+    def _remainder(self, arrays: Arrays, names: Names, ok: Any, error: float) -> Any:
         t = jnp.broadcast_to(placed(*arrays.t, names), ok.shape)
-        if self._point.locus.unit == 1:
+        if self.point.locus.unit == 1:
             return vanishing(t, max(math.ceil(error), 1), ok)
         # Only at zero itself is a sum of squares small of the second order.
         at_zero = vanishing(t, max(int(error) // 2, 1), ok & (t == 0))
-        return at_zero + vanishing(t, max(int(error), 1), ok) if self._point.widths else at_zero
+        return at_zero + vanishing(t, max(int(error), 1), ok) if self.point.widths else at_zero

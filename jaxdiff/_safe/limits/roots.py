@@ -20,11 +20,14 @@ from jaxdiff._core.primitives import Kind, Linear
 from jaxdiff._rule.refusal import with_unknown_curvature
 from jaxdiff._safe.cuts import reroute
 from jaxdiff._safe.kinks import KinkBuilder
+from jaxdiff._safe.limits import axes
 from jaxdiff._safe.limits.axes import View
-from jaxdiff._safe.limits.emit import Arrays, cast, placed, squeezed
+from jaxdiff._safe.limits.emit import Arrays, cast, laid, placed
+from jaxdiff._safe.limits.forms import Forms
+from jaxdiff._safe.limits.functions import power
 from jaxdiff._safe.limits.region import End
 from jaxdiff._safe.limits.repair import Repair
-from jaxdiff._safe.limits.series import REGULAR, Algebra, Grade, Names, Series
+from jaxdiff._safe.limits.series import REGULAR, Grade, Series
 from jaxdiff._sharding import vary_alike
 
 _ROOT = Grade(1, 0.5, 0)
@@ -48,52 +51,29 @@ class Root(NamedTuple):
     def like(self, nodes: Sequence[Node]) -> "Root":
         return Root(*nodes, *self[len(nodes) :])  # type: ignore[arg-type]
 
-    def scale(self, algebra: Algebra, names: Names) -> Series:
-        if isinstance(self.factor, Node):
-            return algebra.leaf(self.factor, names)
-        return algebra.constant(self.factor)
-
-    def probe(self) -> View:
-        return whole(self.zero)
-
-
-def whole(node: Node) -> View:
-    """The view in which t varies along every axis."""
-    long = [d for d, n in enumerate(node.shape) if n != 1]
-    return node, tuple(-1 - long.index(d) if d in long else None for d in range(len(node.shape)))
+    def series(self, view: View, t: Series) -> Series:
+        factor = self.factor
+        scale = t.algebra.leaf(factor, view[1]) if isinstance(factor, Node) else factor
+        return (power(t, 0.5) * scale).signed(view[0].step)
 
 
 class Roots:
     """The kinks that leave the regions of one program.
 
     Args:
-        builder: Its builder.
-        search: Gives the search of an inner program's builder.
+        forms: Its values.
         follow: Deals with a root that has arrived at a view.
-        is_rough: Whether a root leads to a node.
     """
 
-    def __init__(
-        self,
-        builder: KinkBuilder,
-        search: Callable[[Any], Any],
-        follow: Callable[[View, Root], None],
-        is_rough: Callable[[Node], bool],
-    ) -> None:
-        self._builder, self._search, self._follow, self._is_rough = (
-            builder,
-            search,
-            follow,
-            is_rough,
-        )
-        self.arrived: set[Node] = set()
+    def __init__(self, forms: Forms, follow: Callable[[View, Root], None]) -> None:
+        self._forms, self._builder, self._follow = forms, forms.builder, follow
         self.leaving: list[tuple[int, Root]] = []  # With its position among the outputs.
 
     def arrive(self, node: Node, root: Root) -> None:
-        self.arrived.add(node)
-        self._follow(whole(self._builder.current(node)), root)
+        self._forms.roots.add(node)
+        self._follow(axes.whole(self._builder.current(node)), root)
 
-    def probe(self, total: View) -> View:
+    def _probe(self, total: View) -> View:
         """Zeros like a sum of squares, whose second derivative is NaN where a zero term moves."""
         squares = self._builder.squares
         bases, others = squares.frontier(total[0])
@@ -108,7 +88,7 @@ class Roots:
         return self._builder.call(zeros, *bases, *others), total[1]
 
     def let_go(
-        self, repair: Repair, end: End, node: Node, probe: Callable[[], View]
+        self, repair: Repair, end: End, node: Node, origin: Root | View
     ) -> tuple[Node, Callable[[], None]]:
         """Returns what `node` becomes at an end, and what carries its root on once it has."""
         builder, (old, names), verdict = self._builder, end.view, end.verdict
@@ -120,29 +100,31 @@ class Roots:
         is_curved |= builder.is_inner and exits != outputs
         if not (is_curved or users or exits):
             return node, lambda: None
-        zero, zero_names = probe()
+        zero, zero_names = (
+            axes.whole(origin.zero) if isinstance(origin, Root) else self._probe(origin)
+        )
 
-        def marked(arrays: Arrays, at: Any, y: Any, zero: Any) -> list[Any]:
+        def marked(arrays: Arrays, at: Any, kink: Any, y: Any, zero: Any) -> list[Any]:
             where, zero = (
                 placed(at, repair.names, names),
-                placed(*squeezed(zero, zero_names), names),
+                laid(zero, zero_names, names),
             )
             cs = list(verdict.kinks.values())
-            leaves = (x for c in cs for m in c.terms for x in c.algebra.leaves(m))
-            if not any(c.lowest for c in cs) and not any(map(self._is_rough, leaves)):
+            leaves = (x for c in cs for x in c.leaves)
+            if not any(c.lowest for c in cs) and not any(map(self._forms.is_rough, leaves)):
                 where &= sum(abs(arrays.of(c, names)) for c in cs) > 32 * cs[0].algebra.eps * sum(
                     arrays.size(c, names) for c in cs
                 )
             return [reroute(y, y + jnp.where(where, zero, 0).astype(y.dtype))]
 
-        def parts(arrays: Arrays, at: Any, y: Any, zero: Any) -> list[Any]:
+        def parts(arrays: Arrays, at: Any, kink: Any, y: Any, zero: Any) -> list[Any]:
             assert scale is not None
-            where = placed(repair.at_kink(arrays, at), repair.names, names)
+            where = placed(kink, repair.names, names)
             where &= arrays.of(verdict.limit, names) == 0
             t = jnp.where(where, placed(*arrays.t, names), 1)
             found = [
                 reroute(jnp.where(where, jnp.zeros_like(t), 1), t),
-                placed(*squeezed(zero, zero_names), names),
+                laid(zero, zero_names, names),
             ]
             found += [arrays.of(scale, names)] * (scale.number is None)
             return vary_alike(y, *(jnp.broadcast_to(cast(x, y.dtype), y.shape) for x in found))[1:]
@@ -193,14 +175,14 @@ class Roots:
     def _let_in(self, step: Step, chosen: Sequence[bool], root: Root) -> None:
         for i in compress(range(len(chosen)), chosen):
             for inner, node, inputs in self._builder.pass_in(step, i, root.nodes):
-                self._search(inner).roots.arrive(node, root.like(inputs))
+                inner.roots.arrive(node, root.like(inputs))
                 inner.refresh()
         self.let_out(step)
 
     def let_out(self, step: Step) -> None:
         """Takes over the roots that have reached the outputs of a step's programs."""
         for inner in self._builder.inner.get(step, ()):
-            leaving = self._search(inner).roots.leaving
+            leaving = inner.roots.leaving
             while leaving and self._builder.twins.keys().isdisjoint(step.results):
                 i, root = leaving.pop(0)
                 nodes = self._builder.pass_out(step, inner, i, root.nodes, (1, 0, 0))
@@ -215,7 +197,7 @@ class Roots:
             others = [z for z in step.operands if z is not x]
             is_factor = record.linear is Linear.EACH or (record.linear is Linear.FIRST and is_first)
             is_factor &= len(others) == len(step.operands) - 1 and not any(
-                map(self._is_rough, others)
+                map(self._forms.is_rough, others)
             )
             results = [y for y in step.results if builder.varies(y) and y not in seen]
             if results and not (
@@ -236,8 +218,7 @@ def _scale(builder: KinkBuilder, verdict: Any) -> Series | None:
     """The c of a value that is c √t wherever it is zero."""
     series = verdict.series
     is_plain = series.error == float("inf") and verdict.grades.keys() - {REGULAR} == {_ROOT}
-    leaves = (x for m in verdict.limit.terms for x in series.algebra.leaves(m))
-    is_fixed = not verdict.limit.number and not any(map(builder.varies, leaves))
+    is_fixed = not verdict.limit.number and not any(map(builder.varies, verdict.limit.leaves))
     return (
         verdict.grades[_ROOT]
         if is_plain and is_fixed and (verdict.agrees or verdict.is_floored)

@@ -9,6 +9,7 @@ other has its position in the array at hand.
 
 import cmath
 import dataclasses
+import enum
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -31,6 +32,22 @@ class Wild(Exception):
 
 class Hidden(Exception):
     """A value may well be regular, but how it depends on t is not followed."""
+
+
+class Tag(enum.Enum):
+    """What has happened on the way to a series."""
+
+    SINGULAR = enum.auto()  # A step has taken a root or the logarithm of zero, or divided by it.
+    FLIPPED = enum.auto()  # A step takes another case near the point than JAX does at it.
+    WIDE = enum.auto()  # It takes that case on a band around the point.
+    UNSURE = enum.auto()  # Only the array tells the value at the point.
+    GIVEN = enum.auto()  # The series holds only where some terms have some value.
+    ZERO = enum.auto()  # It holds only where some terms cancel.
+
+
+class Note(NamedTuple):
+    tag: Tag
+    subject: Any = None
 
 
 class Argument(NamedTuple):
@@ -134,6 +151,7 @@ class Grade(NamedTuple):
 
 
 REGULAR = Grade(0, 0, 0)
+SINGULAR = Note(Tag.SINGULAR)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -143,7 +161,7 @@ class Series:
     algebra: Algebra
     terms: Mapping[Monomial, Any]
     error: float = math.inf
-    notes: frozenset[Any] = frozenset()
+    notes: frozenset[Note] = frozenset()
 
     @property
     def key(self) -> Terms:
@@ -164,6 +182,10 @@ class Series:
         atoms, factors = self.algebra.atoms, (factor for m in self.terms for factor, _ in m)
         pairs = (zip(names, atoms[number].shape, strict=True) for number, names in factors)
         return {name: size for each in pairs for name, size in each}
+
+    @property
+    def leaves(self) -> frozenset[Node]:
+        return frozenset().union(*map(self.algebra.leaves, self.terms))
 
     def graded(self) -> dict[Grade, "Series"]:
         """The coefficient of each grade, lowest first."""
@@ -186,7 +208,16 @@ class Series:
         monomial = tuple((f, p) for f, p in ((T, grade.power), (LOG, grade.logs)) if p)
         return self * Series(self.algebra, {monomial: 1.0})
 
-    def noting(self, *notes: Any) -> "Series":
+    def tagged(self, tag: Tag) -> list[Any]:
+        """The subjects of its notes of one kind."""
+        return [note.subject for note in self.notes if note.tag is tag]
+
+    def signed(self, step: Any) -> "Series":
+        """Names the step that has just met a singularity, if one has."""
+        notes = (Note(Tag.SINGULAR, step) if note == SINGULAR else note for note in self.notes)
+        return dataclasses.replace(self, notes=frozenset(notes))
+
+    def noting(self, *notes: Note) -> "Series":
         return Series(self.algebra, self.terms, self.error, self.notes.union(notes))
 
     def like(self, *others: "Series") -> "Series":
@@ -257,6 +288,9 @@ class Series:
         if len(kept) <= _MOST_TERMS:
             return result
         return result.below(sorted(map(algebra.order, kept))[_MOST_TERMS])
+
+
+Lazy = Callable[[], Series]
 
 
 def product(a: Monomial, b: Monomial) -> Monomial:

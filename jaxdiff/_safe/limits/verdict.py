@@ -4,20 +4,13 @@ import cmath
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any
 
 from jaxdiff._core.compat import P
-from jaxdiff._safe.limits.expansion import FLIPPED, UNSURE, WIDE
-from jaxdiff._safe.limits.functions import SINGULAR, ZERO
-from jaxdiff._safe.limits.series import Grade, Series
-from jaxdiff._safe.limits.sites import NARROW
+from jaxdiff._safe.limits.forms import NARROW
+from jaxdiff._safe.limits.series import Grade, Note, Series, T, Tag
 
 AGREEMENT = 1e-3  # A value this near the limit is taken for it. Only a convention hangs on that.
 _ORDERS = 5  # Of a series that does not end, so many are kept.
-
-
-def tagged(x: Series, tag: str) -> list[Any]:
-    return [note[1:] for note in x.notes if note[0] == tag]
 
 
 @dataclasses.dataclass
@@ -39,27 +32,29 @@ class Verdict:
     gap: Series
     value: Series | None
     is_followed: bool
-    notes: frozenset[Any]
-    own_notes: frozenset[Any]
+    notes: frozenset[Note]
+    own_notes: frozenset[Note]
 
     @staticmethod
     def of(sides: Mapping[int, Series], value: Series | None) -> "Verdict":
-        singular = [side for side, x in sides.items() if tagged(x, SINGULAR)]
+        singular = [side for side, x in sides.items() if x.tagged(Tag.SINGULAR)]
         side, *others = singular or sides
         series = sides[side]
         gap = _smooth(series) - _mirrored(sides[others[0]]) if others else series * 0.0
         is_followed = not singular and not all(x.notes for x in sides.values())
         notes = frozenset().union(*(x.notes for x in sides.values()))
-        series = series.noting(*(note for other in others for note in sides[other].notes))
-        value = None if UNSURE in notes else value
+        met = (note for other in others for note in sides[other].notes if note.tag is not Tag.GIVEN)
+        series = series.noting(*met)
+        value = None if Note(Tag.UNSURE) in notes else value
         return Verdict(side, series, gap, value, is_followed, notes, sides[side].notes)
 
     def __post_init__(self) -> None:
         self.grades = self.series.graded()
         self.rough = {grade: c for grade, c in self.grades.items() if not grade.is_smooth}
         self.limit = self.series.split()[0]
-        self.is_singular = bool(tagged(self.series, SINGULAR))
-        self.flips = {step for (step,) in tagged(self.series, FLIPPED)}
+        self.is_singular = bool(self.series.tagged(Tag.SINGULAR))
+        self.is_wide = Note(Tag.WIDE) in self.notes
+        self.flips = set(self.series.tagged(Tag.FLIPPED))
 
     @property
     def is_smooth(self) -> bool:
@@ -112,10 +107,25 @@ class Verdict:
             0 < abs(c) <= AGREEMENT for c in (self.value - self.limit).terms.values()
         )
 
+    @property
+    def is_gentle(self) -> bool:
+        """Whether its coefficients are numbers that leave it nearly constant on any narrow band."""
+        limit, terms = self.limit.number, self.polynomial[0].terms.items()
+        powers = [(dict(m).get(T, 0) if len(m) == 1 else 0, abs(c)) for m, c in terms]
+        return bool(limit) and sum(
+            c * NARROW**p if p else math.inf for p, c in powers
+        ) < AGREEMENT * abs(limit)
+
+    @property
+    def has_doubtful_pole(self) -> bool:
+        """Whether a guard keeps out a pole whose coefficient may vanish along with t."""
+        poles = [c for grade, c in self.rough.items() if grade.order < 0]
+        return bool(poles) and None in [c.number for c in poles[:1]] and poles[0].lowest == 0
+
     def conditions(self, flattens: bool) -> list[Series] | None:
         """The coefficients that must be zero for a derivative to exist. `None` if one cannot be."""
         algebra = self.series.algebra
-        found = [Series(algebra, dict(terms)) for (terms,) in tagged(self.series, ZERO)]
+        found = [Series(algebra, dict(terms)) for terms in self.series.tagged(Tag.ZERO)]
         found += [c for grade, c in self.gap.graded().items() if grade.order <= 1]
         for grade, c in self.rough.items():
             if grade.order < 1 or (grade.order == 1 and (grade.logs or not flattens)):
@@ -147,12 +157,8 @@ class Verdict:
             is_tie = len(self.flips) == 1 and all(
                 s.primitive in (P.max, P.min, P.clamp) for s in self.flips
             )
-            return not (self.is_followed or WIDE in self.notes or (is_tie and self.gap.terms))
-        if (
-            self.kinks
-            and WIDE in self.notes
-            and all(c.number is not None for c in self.kinks.values())
-        ):
+            return not (self.is_followed or self.is_wide or (is_tie and self.gap.terms))
+        if self.kinks and self.is_wide and all(c.number is not None for c in self.kinks.values()):
             return False
         is_flat = not self.polynomial[0].terms and bool(self.rough)
         is_norm = self.series.algebra.unit == 2
