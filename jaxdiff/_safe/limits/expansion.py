@@ -71,6 +71,10 @@ class Expansion:
         except Wild:
             return None
 
+    def follows(self, view: View) -> bool:
+        """Whether a view has been found to have a series."""
+        return self._found.get(view) is not None and view not in self.hidden
+
     def _of(self, view: View) -> Series:
         found = self._found[view] if self._is_dependent(view) else self.plain(view)
         if found is None:
@@ -134,7 +138,7 @@ class Expansion:
             return special.FORMULAS.get(name, functools.partial(functions.apply, name))(*xs)
         if name == "integer_pow":
             return functions.power(xs[0], step.params["y"])
-        if step.primitive is vanishing_p and step.params["order"]:
+        if step.primitive is vanishing_p and step.params["order"] and xs[0].lowest > 0:
             return (xs[0] * 0.0).below(xs[0].lowest * step.params["order"])
         is_complex = first.aval.dtype.kind == "c"
         t_is_complex = point.locus.unit == 1 and point.locus.pivots[0][0].aval.dtype.kind == "c"
@@ -148,7 +152,7 @@ class Expansion:
             return switches.switched(point, step, name, *xs)
         if name in special.BESSELS and xs[0].lowest > 0:
             return special.bessel(point, step, name, xs[0])
-        if step.record.flat or step.record.linear is Linear.ALL:
+        if step.record.flat or step.record.linear is Linear.ALL or step.primitive is vanishing_p:
             raise Hidden
         return special.by_derivatives(step, xs)
 

@@ -1,9 +1,10 @@
 """What the series about one singular point share."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
-from jaxdiff._core.ir import Step
+from jaxdiff._core.ir import Node, Step
 from jaxdiff._safe.kinks import KinkBuilder
 from jaxdiff._safe.limits.axes import View
 from jaxdiff._safe.limits.forms import Forms
@@ -31,3 +32,12 @@ class Point:
     @property
     def builder(self) -> KinkBuilder:
         return self.forms.builder
+
+    @functools.cached_property
+    def sources(self) -> set[Node]:
+        """The pivots, and the values from which they may have their zeros."""
+        return set[Node]().union(*(self.forms.sources(x) for x, _ in self.locus.pivots))
+
+    def vanishes(self, node: Node) -> bool:
+        is_partner = self.locus.partner is not None and node is self.locus.partner[0]
+        return not is_partner and self.forms.vanishes(node, self.sources)

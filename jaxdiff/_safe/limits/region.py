@@ -1,16 +1,15 @@
 """Follows a singular point through the steps after it, as far as it takes to be smooth again."""
 
 import heapq
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from jaxdiff._core.compat import P
-from jaxdiff._core.ir import Node, Step
+from jaxdiff._core.ir import Node, Step, made_by
 from jaxdiff._safe.limits import axes
 from jaxdiff._safe.limits.axes import View
 from jaxdiff._safe.limits.expansion import Expansion
 from jaxdiff._safe.limits.point import Point
-from jaxdiff._safe.limits.series import Note
 from jaxdiff._safe.limits.verdict import Verdict
 
 _MOST_STEPS = 400
@@ -30,7 +29,7 @@ class End(NamedTuple):
 
 
 class _State(NamedTuple):
-    repaired: frozenset[Note] | None = None  # What repairs have dealt with, if on every path here.
+    repaired: frozenset[Any] | None = None  # What repairs have dealt with, if on every path here.
     age: int = 0
 
 
@@ -50,7 +49,7 @@ class Region:
     def __init__(
         self, point: Point, starts: Sequence[View], real: Mapping[Node, list[Node]]
     ) -> None:
-        self._builder, self._real = point.builder, real
+        self._point, self._builder, self._real = point, point.builder, real
         self._sides = {side: Expansion(point, side) for side in (1, -1)[: 3 - point.locus.unit]}
         self._at_point = Expansion(point, 0)
         self._verdicts: dict[View, Verdict | None] = {}
@@ -70,7 +69,7 @@ class Region:
             sides = {s: x for s, x in found if x and view not in self._sides[s].hidden}
             is_open = view[0].is_inexact and any(x.notes for x in sides.values())
             value = self._at_point.of(view) if is_open else None
-            self._verdicts[view] = Verdict.of(sides, value) if sides else None
+            self._verdicts[view] = Verdict(self._point, sides, value) if sides else None
         return self._verdicts[view]
 
     def _reach(self, view: View, state: _State) -> None:
@@ -92,15 +91,19 @@ class Region:
             return
         is_virtual = node in self._builder.virtual
         can_end = node.is_inexact and not (is_virtual and node in self._real)
-        if repaired is not None and (verdict.value is None or not verdict.notes <= repaired):
+        concerns = verdict.notes | verdict.zeros
+        if repaired is not None and (verdict.value is None or not concerns <= repaired):
             repaired = None
         is_open = repaired is None
-        if can_end and verdict.is_smooth and verdict.value and verdict.agrees is not False:
+        # A guard on a formula that is not singular is rare. It is looked at only where it stands.
+        is_plausible = verdict.is_singular or verdict.is_exact or bool(made_by(node, P.select_n))
+        can_end &= is_plausible or node in self._builder.twins
+        if can_end and verdict.is_smooth and verdict.value:
             is_done = verdict.is_exact and not verdict.is_wide
             if verdict.is_needed and (is_open or is_done):
                 self.ends.append(End(view, verdict, None))
                 # The value that a formula stands for needs the repair too.
-                is_open, repaired, age = False, None if is_virtual else verdict.notes, 0
+                is_open, repaired, age = False, None if is_virtual else concerns, 0
             if is_done and not is_virtual:
                 return
         escapes = self._pass_on(view, _State() if repaired is None else _State(repaired, age + 1))
@@ -121,6 +124,23 @@ class Region:
                 escapes[step] = None
                 self.lost += results or () if step.primitive is P.select_n else ()
         return list(escapes)
+
+    def is_covered(self, view: View, repaired: Collection[View], depth: int = _PATIENCE) -> bool:
+        """Whether a view reaches the rest of the program only through views that are repaired."""
+        builder, series = self._builder, self._sides[1]
+
+        def is_inside(y: View) -> bool:
+            is_root = y[0] in builder.virtual or made_by(y[0], P.sqrt, P.pow)
+            is_followed = series.follows(y) and not is_root and depth
+            return (
+                y in repaired
+                or not y[0].is_inexact
+                or bool(is_followed and self.is_covered(y, repaired, depth - 1))
+            )
+
+        if view[0] in builder.outputs or view[0] in self._real:
+            return False
+        return all(ys is not None and all(map(is_inside, ys)) for _, ys in self._uses(view))
 
     def _uses(self, view: View) -> Iterator[tuple[Step, list[View] | None]]:
         builder, (node, names) = self._builder, view

@@ -103,15 +103,13 @@ class Repair:
         Along the locus it keeps those that the program has. So where t never moves, as on the
         diagonal of a matrix of pairs, a guard stands even if a parameter of zero hides its jump.
         """
-        (node, names), forms, limit = view, self.point.forms, verdict.limit
-        jump = limit * 0.0 if verdict.value is None else verdict.value - limit
-        zeros = set[Node]().union(*(forms.sources(x) for x, _ in self.point.locus.pivots))
-        leaves = jump.leaves - {x for x, _ in filter(None, [self.point.locus.partner])}
-        frozen = {x for x in leaves if forms.vanishes(x, zeros)}
-        # If the jump depends on t in some other way, only a value that is not zero shows that
-        # there is none.
-        is_unclear = forms.leads_to(zeros, leaves - frozen)
-        if is_unclear and verdict.value and verdict.value.number == 0:
+        (node, names), point, limit, jump = view, self.point, verdict.limit, verdict.jump
+        forms, held, partner = point.forms, verdict.zeros, point.locus.partner
+        others = jump.leaves - held - {partner[0] if partner else node}
+        unclear = {x for x in others if forms.leads_to(point.sources, {x})}
+        # These depend on t in ways that the series do not show. That the jump is zero all along the
+        # locus is likely only if it takes a cancellation.
+        if unclear and verdict.value and verdict.value.number == 0:
             return node
         moving, error = verdict.polynomial
         fills = self.point.builder.repairs_values and verdict.value is None
@@ -123,10 +121,11 @@ class Repair:
             if not verdict.agrees:
                 agrees = self._agrees(arrays, verdict, names, y)
                 tests.append(agrees | jnp.isnan(y) if fills else agrees)
-            if is_unclear:
-                tests.append(arrays.of(limit, names) != 0)
-            elif any(map(forms.varies, jump.leaves - frozen)):
-                value = value + arrays.holding(frozen).of(jump, names)
+            if unclear and not verdict.is_singular:
+                terms = {m: c for m, c in jump.terms.items() if unclear & point.algebra.leaves(m)}
+                tests.append(arrays.size(Series(point.algebra, terms), names) != 0)
+            if any(map(forms.varies, jump.leaves - held - unclear)):
+                value = value + arrays.holding(held | unclear).of(jump, names)
             ok = jnp.broadcast_to(functools.reduce(operator.and_, tests), y.shape)
             if error < math.inf:
                 value = value + self._remainder(arrays, names, ok, error)

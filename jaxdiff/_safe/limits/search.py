@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jaxdiff._core.compat import P
 from jaxdiff._core.ir import Node, Step
+from jaxdiff._core.primitives import Linear
 from jaxdiff._safe.kinks import KinkBuilder
 from jaxdiff._safe.limits import axes, sites
 from jaxdiff._safe.limits.axes import View
@@ -80,27 +81,27 @@ class _Search:
                 break
         total = next((x.total[0] for x in openers if x.total), None)
         repair = Repair(point, totals, total, max(x.blur for x in openers))
-        self._close(repair, region.ends, root, total)
+        self._close(repair, region, root, total)
         if any(end.verdict.has_doubtful_pole for end in region.ends):
             for group in _by_locus(y for x in openers for y in sites.by_factor(self._forms, x)):
                 self._settle(group)
 
-    def _close(
-        self, repair: Repair, ends: Sequence[End], root: Root | None, total: View | None
-    ) -> None:
-        builder, onward = self._builder, []
+    def _close(self, repair: Repair, region: Region, root: Root | None, total: View | None) -> None:
+        builder, ends, onward, done = self._builder, region.ends, [], set[View]()
         # Kinks that part ways may cancel later, so they all take one side.
         is_shared = sum(end.verdict.has_kink for end in ends) > 1
-        for end in ends:
+        for end in reversed(ends):
             node, verdict = end.view[0], end.verdict
-            users = builder.users(node) if end.users is None else end.users
+            users, conditions = builder.users(node) if end.users is None else end.users, None
             if is_shared and verdict.has_kink:
-                new = repair.repaired(end.view, verdict, []) if verdict.own_notes else node
-            elif verdict.is_needed and verdict.agrees is not False and not self._is_term(end):
+                conditions = None if verdict.side in verdict.followed else []
+            elif verdict.is_needed and not self._is_term(end):
                 conditions = verdict.conditions(builder.flattens)
-                new = node if conditions is None else repair.repaired(end.view, verdict, conditions)
-            else:
-                new = node
+            if conditions is not None and region.is_covered(end.view, done):
+                continue
+            new = node if conditions is None else repair.repaired(end.view, verdict, conditions)
+            if new is not node and end.users is None and not verdict.series.tagged(Tag.GIVEN):
+                done.add(end.view)
             if verdict.kinks and builder.flattens and total:
                 new, carry_on = self._roots.let_go(repair, end, new, root or total)
                 onward.append(carry_on)
@@ -145,7 +146,6 @@ def _tested_for_nan(steps: Sequence[Step]) -> Iterator[Step]:
     """The steps shortly before a test for NaN, as in `nan_to_num`."""
     level = set(filter(is_nan_test, steps))
     for _ in range(12):
-        level = {
-            x.step for step in level for x in step.operands if x.step and axes.labels_of(x.step)
-        }
+        steps = [x.step for step in level for x in step.operands if x.step]
+        level = {s for s in steps if axes.is_entrywise(s) or s.record.linear is not Linear.NONE}
         yield from level
