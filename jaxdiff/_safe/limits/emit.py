@@ -64,7 +64,7 @@ class Arrays:
                 x = self.values[atom.node]  # type: ignore[index]
             else:
                 x = atom.make(*map(self._argument, atom.arguments))
-            x = x.reshape(atom.shape)
+            x = x if x.shape == atom.shape else x.reshape(atom.shape)
             is_narrow = not jnp.issubdtype(x.dtype, jnp.inexact) or x.dtype.itemsize < 4
             self._atoms[number] = x.astype(self.dtype) if is_narrow else x
         return self._atoms[number]
@@ -114,7 +114,12 @@ def emit(
         with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
             return fun(Arrays(algebra, dict(zip(leaves, values, strict=True)), dtype))
 
-    return builder.call_many(traced, *(x if x in nodes else builder.current(x) for x in leaves))
+    start = len(builder.steps)
+    found = builder.call_many(traced, *(x if x in nodes else builder.current(x) for x in leaves))
+    builder.internal.update(
+        y for step in builder.steps[start:] for y in step.results if not y.is_inexact
+    )
+    return found
 
 
 def _rank(x: Any) -> int:

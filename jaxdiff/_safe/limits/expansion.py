@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 
 from jaxdiff._core.compat import P
@@ -12,7 +13,7 @@ from jaxdiff._safe.limits import axes, functions, linear, special, switches, vec
 from jaxdiff._safe.limits.axes import View
 from jaxdiff._safe.limits.forms import COMPARISONS, is_nan_test, name_of
 from jaxdiff._safe.limits.point import Point
-from jaxdiff._safe.limits.series import Hidden, Lazy, Note, Series, T, Tag, Wild
+from jaxdiff._safe.limits.series import Hidden, Lazy, Note, Series, T, Tag, Undefined, Wild
 from jaxdiff._safe.remainder import vanishing_p
 
 _DEEPEST = 48  # What lies further upstream counts as a coefficient.
@@ -28,6 +29,7 @@ class Expansion:
             program has at the point, where its guards hold.
 
     Attributes:
+        wild: The views that have no series, and why.
         hidden: The views that depend on t in a way that is not followed.
     """
 
@@ -35,7 +37,7 @@ class Expansion:
         locus, algebra = point.locus, point.algebra
         self._point, self._side, self._algebra = point, side, algebra
         self.hidden: set[View] = set()
-        self._wild: set[View] = set()
+        self.wild: dict[View, type[Wild]] = {}
         self._plain: dict[View, Series] = {}
         self._squares: Series | None = None
         self._depth = 0
@@ -71,6 +73,12 @@ class Expansion:
         except Wild:
             return None
 
+    def unflip(self, view: View) -> None:
+        """Notes that a view has been repaired, so that JAX follows it from there."""
+        if x := self._found.get(view):
+            notes = frozenset(note for note in x.notes if note.tag is not Tag.FLIPPED)
+            self._found[view] = Series(x.algebra, x.terms, x.error, notes)
+
     def follows(self, view: View) -> bool:
         """Whether a view has been found to have a series."""
         return self._found.get(view) is not None and view not in self.hidden
@@ -78,7 +86,7 @@ class Expansion:
     def _of(self, view: View) -> Series:
         found = self._found[view] if self._is_dependent(view) else self.plain(view)
         if found is None:
-            raise Wild
+            raise self.wild[view]
         return found
 
     def _is_dependent(self, view: View) -> bool:
@@ -87,14 +95,13 @@ class Expansion:
             self._depth += 1
             try:
                 self._found[view] = self._expanded(view)
-            except Wild:
-                self._found[view] = None
-                self._wild.add(view)
+            except Wild as error:
+                self._found[view], self.wild[view] = None, type(error)
             except Hidden:
                 self._found[view] = self._algebra.leaf(*view)
                 self.hidden.add(view)
             self._depth -= 1
-        return self._found.get(view) is not None or view in self._wild
+        return self._found.get(view) is not None or view in self.wild
 
     def _expanded(self, view: View) -> Series | None:
         builder, (node, names) = self._point.builder, view
@@ -102,6 +109,8 @@ class Expansion:
             twin = builder.twins[node], names
             return self._of(twin) if self._is_dependent(twin) else None
         step = node.step
+        if node in builder.internal and not node.is_inexact:  # It is one of a repair's own tests.
+            return None
         if step is None or builder.rank(node) < self._first or not (parts := axes.backward(*view)):
             return None
         xs = [functools.partial(self._renamed, *part) for part in parts]
@@ -130,6 +139,8 @@ class Expansion:
             return switches.selected(operands[0](), *operands[1:])
         if is_nan_test(step):
             return self._nan_test(step, operands[0])
+        if not self._side and name in ("mul", "div"):
+            _check_defined(name, operands)
         xs = [operand() for operand in operands]
         if not first.is_inexact:
             return self._discrete(step, name, xs)
@@ -138,8 +149,9 @@ class Expansion:
             return special.FORMULAS.get(name, functools.partial(functions.apply, name))(*xs)
         if name == "integer_pow":
             return functions.power(xs[0], step.params["y"])
-        if step.primitive is vanishing_p and step.params["order"] and xs[0].lowest > 0:
-            return (xs[0] * 0.0).below(xs[0].lowest * step.params["order"])
+        if step.primitive is vanishing_p:
+            error = xs[0].lowest * step.params["order"]
+            return self._algebra.constant(0).below(error or math.inf)
         is_complex = first.aval.dtype.kind == "c"
         t_is_complex = point.locus.unit == 1 and point.locus.pivots[0][0].aval.dtype.kind == "c"
         if name in ("real", "imag", "conj") and not t_is_complex:
@@ -152,7 +164,7 @@ class Expansion:
             return switches.switched(point, step, name, *xs)
         if name in special.BESSELS and xs[0].lowest > 0:
             return special.bessel(point, step, name, xs[0])
-        if step.record.flat or step.record.linear is Linear.ALL or step.primitive is vanishing_p:
+        if step.record.flat or step.record.linear is Linear.ALL:
             raise Hidden
         return special.by_derivatives(step, xs)
 
@@ -256,6 +268,20 @@ class Expansion:
         if step.primitive is P.integer_pow:
             return functions.power(xs[0], step.params["y"])
         return xs[0] if is_renamed else functions.apply(step.primitive.name, *xs)
+
+
+def _check_defined(name: str, operands: Sequence[Lazy]) -> None:
+    """Tells 0 / 0 and 0 × ∞ from an infinity, which a later step may absorb."""
+    values = []
+    for operand in operands:
+        try:
+            values.append(operand().number)
+        except Undefined:
+            raise
+        except Wild:
+            values.append(math.inf)
+    if values == [0, 0] if name == "div" else set(values) == {0, math.inf}:
+        raise Undefined
 
 
 _LAYOUTS = P.broadcast_in_dim, P.transpose, P.squeeze, P.convert_element_type

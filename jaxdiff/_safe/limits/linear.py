@@ -24,8 +24,7 @@ def through(
     view: View, parts: Sequence[tuple[View, dict[int, int]]], of: Callable[[View], Series]
 ) -> Series:
     """The series of a view, from those of the operands of its step."""
-    node, names = view
-    step = node.step
+    node, step = view[0], view[0].step
     assert step is not None
     is_sum = step.primitive in (P.reduce_sum, P.dot_general)
     is_linear = step.record.linear is Linear.ALL and step.record.kind is not Kind.IDENTITY

@@ -10,6 +10,7 @@ from jaxdiff._safe.limits import axes
 from jaxdiff._safe.limits.axes import View
 from jaxdiff._safe.limits.expansion import Expansion
 from jaxdiff._safe.limits.point import Point
+from jaxdiff._safe.limits.series import Undefined
 from jaxdiff._safe.limits.verdict import Verdict
 
 _MOST_STEPS = 400
@@ -55,12 +56,19 @@ class Region:
         self._verdicts: dict[View, Verdict | None] = {}
         self._states: dict[View, _State] = {}
         self._queue: list[tuple[int, int, View]] = []
+        self._open: dict[View, Verdict] = {}
         self.ends: list[End] = []
         self.lost: list[View] = []
         for view in starts:
             self._reach(view, _State())
         while self._queue:
             self._visit(heapq.heappop(self._queue)[-1])
+        for view, verdict in self._open.items():
+            escapes = [step for step, results in self._uses(view) if not self._passes(results)]
+            if escapes or view[0] in self._builder.outputs:
+                self.ends.append(End(view, verdict, list(dict.fromkeys(escapes))))
+        order = {view: i for i, view in enumerate(self._verdicts)}
+        self.ends.sort(key=lambda end: order[end.view])
 
     def _verdict(self, view: View) -> Verdict | None:
         """`None` if the series stop before this view."""
@@ -69,7 +77,8 @@ class Region:
             sides = {s: x for s, x in found if x and view not in self._sides[s].hidden}
             is_open = view[0].is_inexact and any(x.notes for x in sides.values())
             value = self._at_point.of(view) if is_open else None
-            self._verdicts[view] = Verdict(self._point, sides, value) if sides else None
+            is_nan = self._at_point.wild.get(view) is Undefined
+            self._verdicts[view] = Verdict(self._point, sides, value, is_nan) if sides else None
         return self._verdicts[view]
 
     def _reach(self, view: View, state: _State) -> None:
@@ -87,6 +96,8 @@ class Region:
         verdict, node, (repaired, age) = self._verdict(view), view[0], self._states[view]
         if verdict is None and not node.is_inexact:  # Stacked conditions have no series.
             self._pass_on(view, _State())
+        if verdict is None and made_by(node, P.select_n) and node.is_inexact:
+            self.lost.append(view)
         if verdict is None or not verdict.notes or age > _PATIENCE:
             return
         is_virtual = node in self._builder.virtual
@@ -105,25 +116,25 @@ class Region:
                 # The value that a formula stands for needs the repair too.
                 is_open, repaired, age = False, None if is_virtual else concerns, 0
             if is_done and not is_virtual:
+                for series in self._sides.values():
+                    series.unflip(view)
                 return
-        escapes = self._pass_on(view, _State() if repaired is None else _State(repaired, age + 1))
-        if can_end and is_open and (escapes or node in self._builder.outputs):
-            self.ends.append(End(view, verdict, escapes))
+        self._pass_on(view, _State() if repaired is None else _State(repaired, age + 1))
+        if can_end and is_open:
+            self._open[view] = verdict
 
-    def _pass_on(self, view: View, state: _State) -> list[Step]:
-        """Reaches the results of a view's users, and returns those that the series cannot pass."""
-        escapes: dict[Step, None] = {}
+    def _pass_on(self, view: View, state: _State) -> None:
         for node in self._real.get(view[0], ()):
             self._reach((node, view[1]), state)
-        for step, results in self._uses(view):
-            is_followed = results is not None and len(self._states) < _MOST_STEPS
-            if is_followed and all(not y[0].is_inexact or self._verdict(y) for y in results or ()):
-                for y in results or ():
-                    self._reach(y, state)
-            else:
-                escapes[step] = None
-                self.lost += results or () if step.primitive is P.select_n else ()
-        return list(escapes)
+        for _, results in self._uses(view) if len(self._states) < _MOST_STEPS else ():
+            for y in results or ():
+                self._reach(y, state)
+
+    def _passes(self, results: Sequence[View] | None) -> bool:
+        """Whether the series have gone on to the results of a step."""
+        return results is not None and all(
+            not y[0].is_inexact or self._verdicts.get(y) for y in results
+        )
 
     def is_covered(self, view: View, repaired: Collection[View], depth: int = _PATIENCE) -> bool:
         """Whether a view reaches the rest of the program only through views that are repaired."""

@@ -76,6 +76,10 @@ class Repair:
 
         return emit(point.builder, point.algebra, self._dtype, [], find)
 
+    @property
+    def t(self) -> Node:
+        return self._place[0]
+
     def emit(
         self, side: int, nodes: Sequence[Node], fun: Callable[..., Sequence[Any]]
     ) -> list[Node]:

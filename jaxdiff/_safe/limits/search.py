@@ -12,6 +12,7 @@ from jaxdiff._core.primitives import Linear
 from jaxdiff._safe.kinks import KinkBuilder
 from jaxdiff._safe.limits import axes, sites
 from jaxdiff._safe.limits.axes import View
+from jaxdiff._safe.limits.doubt import doubted
 from jaxdiff._safe.limits.forms import Forms, is_nan_test, name_of
 from jaxdiff._safe.limits.point import Point
 from jaxdiff._safe.limits.region import End, Region
@@ -82,9 +83,20 @@ class _Search:
         total = next((x.total[0] for x in openers if x.total), None)
         repair = Repair(point, totals, total, max(x.blur for x in openers))
         self._close(repair, region, root, total)
-        if any(end.verdict.has_doubtful_pole for end in region.ends):
-            for group in _by_locus(y for x in openers for y in sites.by_factor(self._forms, x)):
+        doubts = [(end.view, end.verdict.suspects) for end in region.ends if end.verdict.suspects]
+        factors = _by_locus(y for x in openers for y in sites.by_factor(self._forms, x))
+        if doubts and factors:
+            for group in factors:
                 self._settle(group)
+            return
+        for (node, names), suspects in [
+            *doubts,
+            *((x, [y for y, _ in pivots]) for x in region.lost),
+        ]:
+            node = builder.current(node)
+            users, new = builder.users(node), doubted(repair, (node, names), suspects)
+            if new is not node:
+                builder.replace(node, new, users)
 
     def _close(self, repair: Repair, region: Region, root: Root | None, total: View | None) -> None:
         builder, ends, onward, done = self._builder, region.ends, [], set[View]()

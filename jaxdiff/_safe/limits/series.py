@@ -30,6 +30,10 @@ class Wild(Exception):
     """A value has no series: it is not real, it oscillates, or it grows beyond any power."""
 
 
+class Undefined(Wild):
+    """A value is NaN."""
+
+
 class Hidden(Exception):
     """A value may well be regular, but how it depends on t is not followed."""
 

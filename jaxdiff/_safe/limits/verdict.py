@@ -10,7 +10,7 @@ from jaxdiff._core.compat import P
 from jaxdiff._core.ir import Node
 from jaxdiff._safe.limits.forms import NARROW
 from jaxdiff._safe.limits.point import Point
-from jaxdiff._safe.limits.series import Grade, Monomial, Note, Series, T, Tag
+from jaxdiff._safe.limits.series import REGULAR, Grade, Monomial, Note, Series, T, Tag
 
 AGREEMENT = 1e-3  # A value this near the limit is taken for it. Only a convention hangs on that.
 _ORDERS = 5  # Of a series that does not end, so many are kept.
@@ -26,6 +26,7 @@ class Verdict:
         point: The point.
         sides: The series on each side that has one.
         value: What the program computes at the point, unless that is not finite.
+        is_nan: Whether that is known to be NaN.
 
     Attributes:
         side: The side that counts.
@@ -36,7 +37,9 @@ class Verdict:
         jump: By how much the value differs from the limit, as far as that is known.
     """
 
-    def __init__(self, point: Point, sides: Mapping[int, Series], value: Series | None) -> None:
+    def __init__(
+        self, point: Point, sides: Mapping[int, Series], value: Series | None, is_nan: bool
+    ) -> None:
         singular = [side for side, x in sides.items() if x.tagged(Tag.SINGULAR)]
         self.side, *others = singular or sides
         own, other = sides[self.side], sides[others[0] if others else self.side]
@@ -44,6 +47,7 @@ class Verdict:
         self.notes = frozenset[Note]().union(*(x.notes for x in sides.values()))
         self.series = own.noting(*(note for note in other.notes if note.tag is not Tag.GIVEN))
         self.value = None if Note(Tag.UNSURE) in self.notes else value
+        self._is_nan = is_nan and not point.builder.repairs_values
         self.is_wide = Note(Tag.WIDE) in self.notes
         self.flips = set(self.series.tagged(Tag.FLIPPED))
         # The sides of which JAX's own derivative is the one-sided one.
@@ -89,7 +93,7 @@ class Verdict:
     def agrees(self) -> bool | None:
         """Whether the value at the point is near the limit. `None` if the arrays decide."""
         if self.value is None or self.is_exact:
-            return self.is_exact or None
+            return False if self._is_nan else self.is_exact or None
         if not all(map(cmath.isfinite, self.jump.terms.values())):
             return False
         jump, limit = self.jump.number, self.limit.number
@@ -111,10 +115,11 @@ class Verdict:
         return change < AGREEMENT * abs(self.limit.number or 0)
 
     @property
-    def has_doubtful_pole(self) -> bool:
-        """Whether it has a pole whose coefficient may vanish along with t."""
-        lowest = next(iter(self.rough.items()), None)
-        return bool(lowest and lowest[0].order < 0 and not lowest[1].lowest and lowest[1].leaves)
+    def suspects(self) -> list[Node]:
+        """The arrays in the coefficient of a guarded pole, which may vanish along with t."""
+        grade, c = next(iter(self.rough.items()), (REGULAR, self.limit))
+        is_pole = grade.order < 0 and grade.power % 1 == 0 and not grade.logs and not c.lowest
+        return sorted(c.leaves, key=self._point.builder.rank) if is_pole and self.flips else []
 
     @property
     def is_needed(self) -> bool:
