@@ -5,6 +5,7 @@ shows. A sum that merely underflowed is no kink, and stays non-finite.
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
@@ -22,8 +23,9 @@ from jaxdiff._safe.cuts import nonzero, reroute
 from jaxdiff._safe.rewrite import Rewriter
 from jaxdiff._safe.squares import Squares
 from jaxdiff._safe.values import Values
+from jaxdiff._sharding import vary_alike
 
-_LONGEST_BRANCH = 200
+_LONGEST_BODY = 600
 
 
 class KinkBuilder(Rewriter):
@@ -60,7 +62,9 @@ class KinkBuilder(Rewriter):
             self._spell_out(results, lambda: self._traced(formula, operands))
         elif step.primitive is curvature_p and operands[0] in self.twins:
             self.twins[results[0]] = operands[0]
-        elif isinstance(step.control, control.Cond) and self._is_guard(step, operands[0]):
+        elif isinstance(step.control, control.Cond | control.Checkpoint) and self._hides(
+            self._steps[-1]
+        ):
             self._spell_out(results, lambda: self._selected(step, operands))
         elif step.is_inner_product and self._rooted.issuperset(operands):
             results = [self._termwise(step, results[0], operands)]
@@ -169,35 +173,33 @@ class KinkBuilder(Rewriter):
             program = Program.of(jax.make_jaxpr(fun)(*(x.aval for x in operands)))
         return self.inline(program, operands)
 
-    def _is_guard(self, step: Step, index: Node) -> bool:
-        """Whether a branch is short, and a test of a value that varies picks it."""
-        cast = made_by(index, P.convert_element_type)
-        if not cast or cast.operands[0].aval.dtype != bool or step.eqn.effects:
+    def _hides(self, step: Step) -> bool:
+        """Whether a short branch or call holds only a part of a singular formula."""
+        if step.eqn.effects or step.params.get("branches_platforms"):
             return False
-        tested, steps = cast.operands, list(all_steps(*step.programs))
-        for _ in range(6):
-            tested = [
+        steps = list(itertools.islice(all_steps(*step.programs), _LONGEST_BODY))
+        nested = (s for s in steps if isinstance(s.control, control.Cond | control.Loop))
+        if len(steps) == _LONGEST_BODY or not all(
+            s.params.get("branches_platforms") for s in nested
+        ):
+            return False
+        tested = set(step.operands[: isinstance(step.control, control.Cond)])
+        for _ in range(12):
+            tested = {
                 x for y in tested for x in (y.step.operands if y.step and not y.is_inexact else [y])
-            ]
-        is_flat = not any(
-            isinstance(s.control, control.Cond | control.Loop)
-            and "branches_platforms" not in s.params
-            for s in steps
-        )
-        return (
-            is_flat
-            and len(steps) <= _LONGEST_BRANCH
-            and (self.repairs_values or any(map(self.varies, tested)))
-        )
+            }
+        is_guard = any(x.is_inexact and (self.repairs_values or self.varies(x)) for x in tested)
+        has_jump = any(inner.roots.has_jump for inner in self.inner[step])
+        return is_guard or has_jump or len(self._rooted.intersection(step.operands)) > 1
 
     def _selected(self, step: Step, operands: list[Node]) -> list[Node]:
-        assert operands[0].step is not None
-        which = operands[0].step.operands[0]
-        no, yes = (self.inline(body.program, body.select(operands)) for body in step.layout.bodies)
-        return [
-            self._traced(lambda *xs: [jnp.where(*xs)], [which, *pair])[0]
-            for pair in zip(yes, no, strict=True)
-        ]
+        def select(*xs: Any) -> list[Any]:
+            return [lax.select_n(*vary_alike(*xs))]
+
+        cases = [self.inline(body.program, body.select(operands)) for body in step.layout.bodies]
+        if len(cases) == 1:
+            return cases[0]
+        return [self._traced(select, [operands[0], *xs])[0] for xs in zip(*cases, strict=True)]
 
 
 def flat_at_kinks(values: Values, node: Node, value: Any) -> Any:

@@ -15,7 +15,7 @@ from jaxdiff._core.ir import Node, Step
 from jaxdiff._core.primitives import Kind
 from jaxdiff._safe.cuts import reroute
 from jaxdiff._safe.limits.axes import View
-from jaxdiff._safe.limits.emit import Arrays, laid, placed
+from jaxdiff._safe.limits.emit import Arrays, placed
 from jaxdiff._safe.limits.forms import Forms
 from jaxdiff._safe.limits.repair import Repair
 from jaxdiff._safe.remainder import vanishing
@@ -38,21 +38,23 @@ def doubted(repair: Repair, view: View, suspects: Collection[Node]) -> Node:
     pivots = [x for x, _ in filter(None, (*locus.pivots, locus.partner))]
     own, shared = _upstream(forms, pivots), _upstream(forms, suspects)
     causes = [x for x in own if x in shared and x.aval.dtype.kind != "c"]
-    moved, fixed = _inputs(forms, [node, repair.t], causes)
+    moved, fixed = _inputs(forms, [node], causes)
     if not moved:
         return node
-    formula = forms.builder.between([*moved, *fixed], [node, repair.t])
+    formula = forms.builder.between([*moved, *fixed], [node])
 
     def refuse(arrays: Arrays, at: Any, kink: Any, y: Any, *values: Any) -> list[Any]:
         xs, others = values[: len(moved)], lax.stop_gradient(values[len(moved) :])
         at = jnp.broadcast_to(placed(at, repair.names, names), y.shape)
 
-        def near(*xs: Any) -> list[Any]:
-            value, t = formula(*xs, *others)
-            return [value, laid(t, repair.names, names)]
+        def near(*xs: Any) -> Any:
+            return formula(*xs, *others)[0]
 
         def tests() -> list[Any]:
-            return [at & found for found in _smoothness(near, lax.stop_gradient(xs), arrays.dtype)]
+            return [
+                at & found
+                for found in _smoothness(near, lax.stop_gradient(tuple(xs)), arrays.dtype)
+            ]
 
         sloped, curved = lax.cond(at.any(), tests, lambda: [at, at])
         change = sum((_direction(x, 1) * (x - lax.stop_gradient(x))).sum() for x in xs)
@@ -63,24 +65,27 @@ def doubted(repair: Repair, view: View, suspects: Collection[Node]) -> Node:
 
 
 def _smoothness(fun: Any, xs: Any, dtype: Any) -> tuple[Any, Any]:
-    """Where `fun` is linear nearby but not with JAX's slope, and where it is quadratic."""
+    """Where `fun` is smooth nearby, but not with JAX's slope, or not with its curvature."""
     h = float(jnp.finfo(dtype).eps) ** 0.25
     tolerance = max(4 * h, 0.01)
     sizes = [h * jnp.where(x == 0, 1, abs(x)) for x in xs]
     first, second = ([s * _direction(s, 2 * i + j) for i, s in enumerate(sizes)] for j in (1, 2))
-    (y, t), (slope, _) = jax.jvp(fun, list(xs), first)
+    (y, slope), (_, curvature) = jax.jvp(
+        lambda *xs: jax.jvp(fun, xs, tuple(second)), xs, tuple(second)
+    )
 
     def tried(step: Any) -> Any:
         triples = zip(xs, first, second, strict=True)
         return fun(*((x + step[0] * u + step[1] * v).astype(x.dtype) for x, u, v in triples))
 
-    ys, ts = lax.map(tried, jnp.array(_STEPS, dtype))
-    a, b, plus, minus = ys - y
+    a, b, plus, minus = lax.map(tried, jnp.array(_STEPS, dtype)) - y
+    noise, bend = 16 * h**3 * abs(y), plus + minus - 2 * a
     bound = tolerance * (abs(a) + abs(b))
-    is_off = (ts != t).all(0) & (bound > 16 * tolerance * h**4 * abs(y))
     is_linear = (abs(plus - a - b) <= bound) & (abs(minus - a + b) <= bound)
-    is_quadratic = abs(plus + minus - 2 * (a + b)) <= 2 * bound
-    return is_off & is_linear & (abs(a - slope) > 2 * bound), is_off & is_quadratic & (slope == 0)
+    is_quadratic = abs(bend - 2 * b) <= 2 * bound
+    is_sloped = is_linear & (abs(b - slope) > 2 * bound + noise)
+    is_bent = abs(bend - curvature) > abs(bend) / 4 + 8 * h * h * abs(b) + noise
+    return is_sloped, is_bent & (is_linear | is_quadratic)
 
 
 def _direction(like: Any, seed: int) -> Any:

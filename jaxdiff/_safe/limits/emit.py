@@ -9,7 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxdiff._core.ir import Node
+from jaxdiff._core.compat import P
+from jaxdiff._core.ir import Node, made_by
+from jaxdiff._safe.cuts import reroute_p
 from jaxdiff._safe.limits.series import Algebra, Argument, Factor, Names, Series, T, Terms, named
 from jaxdiff._safe.rewrite import Rewriter
 
@@ -114,11 +116,9 @@ def emit(
         with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
             return fun(Arrays(algebra, dict(zip(leaves, values, strict=True)), dtype))
 
-    start = len(builder.steps)
     found = builder.call_many(traced, *(x if x in nodes else builder.current(x) for x in leaves))
-    builder.internal.update(
-        y for step in builder.steps[start:] for y in step.results if not y.is_inexact
-    )
+    carriers = (y.step.operands[1] for y in found if y.step and y.step.primitive is reroute_p)
+    builder.internal.update(step.operands[0] for x in carriers if (step := made_by(x, P.select_n)))
     return found
 
 

@@ -162,6 +162,8 @@ class Expansion:
             raise Hidden
         if name in switches.SWITCHES:
             return switches.switched(point, step, name, *xs)
+        if name == "igamma" and (xs[0].number or 0) > 0 and xs[1].lowest > 0:
+            return special.igamma(xs[0].number, xs[1])
         if name in special.BESSELS and xs[0].lowest > 0:
             return special.bessel(point, step, name, xs[0])
         if step.record.flat or step.record.linear is Linear.ALL:

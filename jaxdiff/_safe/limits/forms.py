@@ -1,5 +1,6 @@
 """What can be read off a value from the steps that make it."""
 
+import itertools
 import math
 import operator
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ from jaxdiff._safe.kinks import KinkBuilder
 from jaxdiff._safe.limits import axes, functions
 from jaxdiff._safe.limits.axes import View
 from jaxdiff._safe.limits.series import Algebra, Hidden, Wild
+from jaxdiff._safe.squares import is_variance
 
 NARROW = 2e-5  # A guard this narrow only keeps a point out. `isclose` is half as wide.
 COMPARISONS = {getattr(P, x): getattr(operator, x) for x in ("eq", "ne", "lt", "le", "gt", "ge")}
@@ -170,6 +172,30 @@ class Forms:
         if step.record.linear in (Linear.EACH, Linear.FIRST):
             return any(found) if step.record.linear is Linear.EACH else next(found)
         return all(found)
+
+    def divisors(self, node: Node, depth: int = 5) -> set[Node]:
+        """What has been divided by, shortly before a value."""
+        step = node.step
+        if step is None or not depth or not self.varies(node):
+            return set()
+        own = step.operands[1:] if step.primitive is P.div else ()
+        return set(own).union(*(self.divisors(x, depth - 1) for x in step.operands))
+
+    def is_distance(self, x: View) -> bool:
+        """Whether it is |a|² + |b|² - 2 a·b or a variance, which only rounding can make negative."""
+        pending, signs = [(x, 1.0)], set()
+        if not made_by(x[0], P.add, P.sub) or is_variance(x[0]):
+            return is_variance(x[0])
+        for view, weight in itertools.islice(pending, 9):
+            y, scale, _ = self.affine(view)
+            weight, is_squares = weight * scale, y[0] in self.builder.squares
+            if not is_squares and (step := made_by(y[0], P.add, P.sub)):
+                weights = weight, -weight if step.primitive is P.sub else weight
+                pending += zip(axes.operands(*y), weights, strict=True)
+            elif is_squares or weight < 0 or self.varies(y[0]):
+                is_product = made_by(y[0], P.dot_general, P.reduce_sum) and not is_squares
+                signs.add((weight > 0, "squares" if is_squares else bool(is_product)))
+        return signs == {(True, "squares"), (False, True)}
 
     def leads_to(self, starts: set[Node], nodes: set[Node]) -> bool:
         """Whether any of `nodes` has a derivative in any of `starts`."""

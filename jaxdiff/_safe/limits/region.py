@@ -51,7 +51,9 @@ class Region:
         self, point: Point, starts: Sequence[View], real: Mapping[Node, list[Node]]
     ) -> None:
         self._point, self._builder, self._real = point, point.builder, real
-        self._sides = {side: Expansion(point, side) for side in (1, -1)[: 3 - point.locus.unit]}
+        self._sides = {
+            side: Expansion(point, side) for side in point.locus.sides[: 3 - point.locus.unit]
+        }
         self._at_point = Expansion(point, 0)
         self._verdicts: dict[View, Verdict | None] = {}
         self._states: dict[View, _State] = {}
@@ -94,8 +96,8 @@ class Region:
 
     def _visit(self, view: View) -> None:
         verdict, node, (repaired, age) = self._verdict(view), view[0], self._states[view]
-        if verdict is None and not node.is_inexact:  # Stacked conditions have no series.
-            self._pass_on(view, _State())
+        if not node.is_inexact and (verdict is None or axes.lengths(view)):
+            self._pass_on(view, _State())  # Stacked conditions have no series.
         if verdict is None and made_by(node, P.select_n) and node.is_inexact:
             self.lost.append(view)
         if verdict is None or not verdict.notes or age > _PATIENCE:

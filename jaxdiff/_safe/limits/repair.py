@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxdiff._core.ir import Node
 from jaxdiff._inputs import working_dtype
 from jaxdiff._safe.cuts import reroute
-from jaxdiff._safe.limits import linear
+from jaxdiff._safe.limits import axes, linear
 from jaxdiff._safe.limits.axes import View
 from jaxdiff._safe.limits.emit import Arrays, cast, emit, laid, placed
 from jaxdiff._safe.limits.forms import NARROW
@@ -20,7 +20,7 @@ from jaxdiff._safe.limits.series import Names, Series, Tag
 from jaxdiff._safe.limits.verdict import AGREEMENT, Verdict
 from jaxdiff._safe.remainder import vanishing
 
-_ULPS = 32  # What a few operations may leave of terms that cancel.
+ULPS = 32  # What a few operations may leave of terms that cancel.
 
 
 class Repair:
@@ -52,6 +52,10 @@ class Repair:
         else:
             squares = (linear.squares(algebra.leaf(*view), view) for view in locus.pivots)
             self._t = functools.reduce(Series.__add__, squares)
+        self._scale = self._centre
+        if locus.sides == (1,):  # It is what is left of these terms.
+            terms = (algebra.leaf(*x) for x in axes.operands(*locus.pivots[0]))
+            self._scale = functools.reduce(Series.__add__, terms)
         self.names = tuple(sorted(self._t.sizes, reverse=True))
 
     @functools.cached_property
@@ -62,7 +66,7 @@ class Repair:
         def find(arrays: Arrays) -> list[Any]:
             t = arrays.of(self._t, names)
             t = t.real if point.locus.unit == 2 else t
-            size, scale = abs(t), arrays.size(self._centre, names)
+            size, scale = abs(t), arrays.size(self._scale, names)
             # A pivot that is computed lands on its target only up to rounding.
             inside, arrays.t = size <= self._blur + 4 * point.algebra.eps * scale, (size, names)
             for bound, term in {(a.key, b.key): (a, b) for a, b in point.widths}.values():
@@ -75,10 +79,6 @@ class Repair:
             return [t, inside]
 
         return emit(point.builder, point.algebra, self._dtype, [], find)
-
-    @property
-    def t(self) -> Node:
-        return self._place[0]
 
     def emit(
         self, side: int, nodes: Sequence[Node], fun: Callable[..., Sequence[Any]]
@@ -154,7 +154,7 @@ class Repair:
         algebra, limit = self.point.algebra, arrays.of(verdict.limit, names)
         for c in conditions:
             size = arrays.size(c, names)
-            yield abs(arrays.of(c, names)) - _ULPS * algebra.eps * (size + abs(limit)) <= 0
+            yield abs(arrays.of(c, names)) - ULPS * algebra.eps * (size + abs(limit)) <= 0
             if any(map(self.point.forms.is_rough, c.leaves)):
                 yield size > 0
         for terms, wanted in verdict.series.tagged(Tag.GIVEN):
@@ -169,7 +169,7 @@ class Repair:
 
     def _agrees(self, arrays: Arrays, verdict: Verdict, names: Names, y: Any) -> Any:
         limit = arrays.of(verdict.limit, names)
-        slack = _ULPS * self.point.algebra.eps * arrays.size(verdict.limit, names)
+        slack = ULPS * self.point.algebra.eps * arrays.size(verdict.limit, names)
         if verdict.is_singular:
             slack += AGREEMENT * abs(limit)
         if verdict.is_singular and (verdict.is_floored or verdict.value is None):

@@ -26,7 +26,7 @@ from jaxdiff._safe.limits.emit import Arrays, cast, laid, placed
 from jaxdiff._safe.limits.forms import Forms
 from jaxdiff._safe.limits.functions import power
 from jaxdiff._safe.limits.region import End
-from jaxdiff._safe.limits.repair import Repair
+from jaxdiff._safe.limits.repair import ULPS, Repair
 from jaxdiff._safe.limits.series import REGULAR, Grade, Series
 from jaxdiff._sharding import vary_alike
 
@@ -67,6 +67,7 @@ class Roots:
 
     def __init__(self, forms: Forms, follow: Callable[[View, Root], None]) -> None:
         self._forms, self._builder, self._follow = forms, forms.builder, follow
+        self.has_jump = False  # Whether a guard leaves one in an output.
         self.leaving: list[tuple[int, Root]] = []  # With its position among the outputs.
 
     def arrive(self, node: Node, root: Root) -> None:
@@ -98,7 +99,10 @@ class Roots:
         exits = [i for i in outputs if scale and i in builder.exits]
         is_curved = self._is_curved(old, [step for step in end.users or () if step not in users])
         is_curved |= builder.is_inner and exits != outputs
-        if not (is_curved or users or exits):
+        cs = list(verdict.kinks.values())
+        # Two roots may vanish together, and their product is then a square.
+        is_rough = any(self._forms.is_rough(x) for c in cs for x in c.leaves)
+        if not (is_curved or is_rough or users or exits):
             return node, lambda: None
         zero, zero_names = (
             axes.whole(origin.zero) if isinstance(origin, Root) else self._probe(origin)
@@ -109,12 +113,11 @@ class Roots:
                 placed(at, repair.names, names),
                 laid(zero, zero_names, names),
             )
-            cs = list(verdict.kinks.values())
-            leaves = (x for c in cs for x in c.leaves)
-            if not any(c.lowest for c in cs) and not any(map(self._forms.is_rough, leaves)):
-                where &= sum(abs(arrays.of(c, names)) for c in cs) > 32 * cs[0].algebra.eps * sum(
-                    arrays.size(c, names) for c in cs
-                )
+            size = sum(arrays.size(c, names) for c in cs)
+            if not is_curved:
+                where &= size == 0
+            elif not is_rough and not any(c.lowest for c in cs):
+                where &= sum(abs(arrays.of(c, names)) for c in cs) > ULPS * cs[0].algebra.eps * size
             return [reroute(y, y + jnp.where(where, zero, 0).astype(y.dtype))]
 
         def parts(arrays: Arrays, at: Any, kink: Any, y: Any, zero: Any) -> list[Any]:
@@ -129,7 +132,7 @@ class Roots:
             found += [arrays.of(scale, names)] * (scale.number is None)
             return vary_alike(y, *(jnp.broadcast_to(cast(x, y.dtype), y.shape) for x in found))[1:]
 
-        new = repair.emit(1, [node, zero], marked)[0] if is_curved else node
+        new = repair.emit(1, [node, zero], marked)[0] if is_curved or is_rough else node
         if not (users or exits):
             return new, lambda: None
         assert scale is not None

@@ -57,6 +57,8 @@ class _Search:
                 is_new = any(x.result[0].step not in self._resolved for x in group)
                 if is_new and not _is_lone_switch(group):
                     self._settle(group)
+                    for further in _by_locus(y for x in group for y in sites.beyond(forms, x)):
+                        self._settle(further)
 
     def _follow(self, view: View, root: Root) -> None:
         """Deals with a root that has come here from elsewhere."""
@@ -105,6 +107,7 @@ class _Search:
         for end in reversed(ends):
             node, verdict = end.view[0], end.verdict
             users, conditions = builder.users(node) if end.users is None else end.users, None
+            self._roots.has_jump |= verdict.has_jump and node in builder.outputs
             if is_shared and verdict.has_kink:
                 conditions = None if verdict.side in verdict.followed else []
             elif verdict.is_needed and not self._is_term(end):

@@ -37,6 +37,7 @@ class Locus(NamedTuple):
         pivots: With `unit` 1, t is the distance of this one value from `target` plus `scale` times
             `partner`. With `unit` 2, t is the sum of the squares of these.
         is_total: Whether, with `unit` 2, the one pivot is that sum itself.
+        sides: With `unit` 1, the signs that the distance can have.
     """
 
     pivots: tuple[View, ...]
@@ -45,6 +46,7 @@ class Locus(NamedTuple):
     partner: View | None = None
     scale: float = 1.0
     is_total: bool = False
+    sides: tuple[int, ...] = (1, -1)
 
 
 class Opener(NamedTuple):
@@ -97,6 +99,27 @@ def by_factor(forms: Forms, opener: Opener) -> Iterator[Opener]:
             yield from map(_canonical, filter(None, [_solved(forms, opener.result, x, 0)]))
 
 
+def beyond(forms: Forms, opener: Opener) -> Iterator[Opener]:
+    """The same step at other points: that of a squared factor, or a later zero of a sine."""
+    result, locus = opener.result, opener.locus
+    if locus.unit == 2 and opener.total and not locus.is_total:
+        # The norm of t² v is smooth in t, which the kink at v = 0 does not show.
+        factors = list(locus.pivots)
+        for view in factors:
+            x = forms.affine(view)[0]
+            step = made_by(x[0], P.mul, P.square, P.integer_pow)
+            if step and _is_power(forms, step) and not axes.lengths(x):
+                yield from map(_canonical, filter(None, [_solved(forms, result, x, 0)]))
+            elif step and step.primitive is P.mul and len(factors) < 8:
+                factors += axes.operands(*x)
+    elif locus.unit == 1 and result[0].aval.dtype == bool:
+        for view in axes.operands(*result):
+            x, _, shift = forms.affine(view)
+            x = forms.affine(axes.operands(*x)[0])[0] if made_by(x[0], P.abs) else x
+            if not shift and made_by(x[0], P.sin, P.tan) and forms.varies(x[0]):
+                yield _canonical(Opener(result, Locus((x,))))
+
+
 def _equation(
     forms: Forms, result: View, x: View, y: View | float, is_loose: bool
 ) -> Opener | None:
@@ -117,6 +140,8 @@ def _solved(forms: Forms, result: View, x: View, target: float) -> Opener | None
     """Follows x = target upstream, as far as it can be solved."""
     blur = 0.0
     while forms.varies(x[0]):
+        if target == 0 and forms.is_distance(forms.unmoved(x)):
+            return Opener(result, Locus((forms.unmoved(x),), sides=(1,)))
         x, scale, shift = forms.affine(x)
         target, step, xs = (target - shift) / scale + 0.0, x[0].step, axes.operands(*x)
         if target < 0 and (x[0] in forms.builder.squares or made_by(x[0], P.max, P.abs, P.exp)):
@@ -133,9 +158,8 @@ def _solved(forms: Forms, result: View, x: View, target: float) -> Opener | None
                 blur = 4 * eps if step.primitive is P.exp else 2 * eps**0.5
             x, target = xs[0], _POINTS[step.primitive][target]
         elif step.primitive in (P.add, P.sub):
-            return _paired(
-                forms, result, xs[0], xs[1], 1.0 if step.primitive is P.sub else -1.0, target
-            )
+            sign = 1.0 if step.primitive is P.sub else -1.0
+            return _paired(forms, result, xs[0], xs[1], sign, target)
         else:
             break
     return Opener(result, Locus((x,), 1, target), None, blur) if forms.varies(x[0]) else None

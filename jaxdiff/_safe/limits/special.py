@@ -7,13 +7,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxdiff._core.ir import Step
 from jaxdiff._safe.limits import functions, switches
 from jaxdiff._safe.limits.functions import apply
 from jaxdiff._safe.limits.point import Point
-from jaxdiff._safe.limits.series import Hidden, Series
+from jaxdiff._safe.limits.series import Hidden, Series, Wild
 from jaxdiff._safe.values import apply as apply_step
 
 _ORDERS = 5  # Each further derivative of a rule takes about twice as long to trace.
@@ -26,6 +27,15 @@ def _logaddexp(x: Series, y: Series) -> Series:
     else:
         top = max(tops, key=lambda z: z.number or 0, default=x.algebra.constant(0))
     return top + apply("log", apply("exp", x - top) + apply("exp", y - top))
+
+
+def igamma(a: float, x: Series) -> Series:
+    """The regularised incomplete gamma function, of an x that vanishes."""
+
+    def coefficients(n: int) -> list[Series]:
+        return [x.algebra.constant(math.exp(-math.lgamma(a + k + 1))) for k in range(n)]
+
+    return functions.power(x, a) * apply("exp", -x) * functions.composed(coefficients, x)
 
 
 # By the names that JAX gives them.
@@ -61,10 +71,28 @@ def by_derivatives(step: Step, xs: Sequence[Series]) -> Series:
         raise Hidden
 
     def coefficients(n: int) -> list[Series]:
-        makers = (functools.partial(_coefficient, step, i, k) for k in range(min(n, _ORDERS)))
+        makers = [functools.partial(_coefficient, step, i, k) for k in range(min(n, _ORDERS))]
+        if not step.control and all(x.number is not None for x in starts):
+            return _numbers(step, makers, starts)
         return [xs[0].algebra.entrywise((step, i, k), f, *starts) for k, f in enumerate(makers)]
 
     return functions.composed(coefficients, rests[i]).like(*xs)
+
+
+def _numbers(
+    step: Step, makers: Sequence[Callable[..., Any]], xs: Sequence[Series]
+) -> list[Series]:
+    """The coefficients about a point that is known, and may be a pole or a zero."""
+    algebra, point = xs[0].algebra, [np.asarray(x.number) for x in xs]
+    key = "coefficients", len(makers), *map(float, point)
+    if key not in step.memo:
+        with jax.ensure_compile_time_eval():
+            step.memo[key] = np.array(jax.jit(lambda *xs: [f(*xs) for f in makers])(*point), float)
+    found = step.memo[key]
+    if not np.isfinite(found).all():
+        raise Wild
+    is_zero = abs(found) < 32 * algebra.eps * abs(found[:3]).max()
+    return list(map(algebra.constant, np.where(is_zero, 0, found).tolist()))
 
 
 def _has_derivatives(step: Step, i: int) -> bool:

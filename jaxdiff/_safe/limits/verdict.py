@@ -79,6 +79,12 @@ class Verdict:
         """Whether the two sides have one value and two slopes."""
         return not self.is_singular and not self.rough and self.gap.lowest == 1 and self.is_exact
 
+    @property
+    def has_jump(self) -> bool:
+        """Whether a guard keeps out a jump or a pole, which a later factor may remove."""
+        is_broken = self.agrees is False or any(grade.order <= 0 for grade in self.rough)
+        return is_broken and self.is_singular and bool(self.flips)
+
     @functools.cached_property
     def zeros(self) -> frozenset[Node]:
         """The arrays in the jump that may be zero for the same reason as t."""
@@ -116,10 +122,21 @@ class Verdict:
 
     @property
     def suspects(self) -> list[Node]:
-        """The arrays in the coefficient of a guarded pole, which may vanish along with t."""
+        """The arrays that may vanish along with t: above a guarded pole, or in a divisor."""
         grade, c = next(iter(self.rough.items()), (REGULAR, self.limit))
         is_pole = grade.order < 0 and grade.power % 1 == 0 and not grade.logs and not c.lowest
-        return sorted(c.leaves, key=self._point.builder.rank) if is_pole and self.flips else []
+        if not self.flips or self.agrees:
+            return []
+        if is_pole or self.rough or self.is_singular or self.followed:
+            return sorted(c.leaves, key=self._point.builder.rank) if is_pole else []
+        inverted = (
+            self.limit.algebra.leaves((item,))
+            for m in self.series.terms
+            for item in m
+            if item[1] < 0
+        )
+        found = set[Node]().union(*inverted, *map(self._point.forms.divisors, c.leaves))
+        return sorted(found, key=self._point.builder.rank)
 
     @property
     def is_needed(self) -> bool:
