@@ -35,10 +35,16 @@ class Builder:
 
     Args:
         parent: The builder of the program around this one.
+
+    Attributes:
+        in_rule: Whether values may be tangents, in which the program must stay linear.
+        main: How many outputs come before the auxiliary ones, if there are such.
     """
 
     def __init__(self, parent: "Builder | None" = None) -> None:
         self._parent = parent
+        self.in_rule: bool = parent is not None and parent.in_rule
+        self.main: int | None = None
         self._steps: list[Step] = []
         self._shared: dict[Any, list[Node]] = {}
         self._constants: dict[Any, Node] = {}
@@ -116,6 +122,7 @@ class Builder:
             i not in step.layout.carry and not self.varies(operands[i]) for i in body.positions
         )
         inner._fixed.update(compress(inputs, fixed))
+        inner.in_rule |= step.primitive is compat.P.custom_linear_solve
         return inner, inputs
 
     def assemble(

@@ -16,11 +16,13 @@ from jaxdiff._core.refs import can_discharge, without_refs
 from jaxdiff._safe import loops, products, solves  # noqa: F401  They fill in `RULES`.
 from jaxdiff._safe.custom import FACTS, has_users_rule
 from jaxdiff._safe.cuts import is_perturbed, reroute
+from jaxdiff._safe.determinants import determinants
 from jaxdiff._safe.facts import VARYING, Extent, Fact, of_constant, runs_once
 from jaxdiff._safe.frame import Frame, Settings
 from jaxdiff._safe.kinks import KinkBuilder
 from jaxdiff._safe.masks import ALL, NONE, Mask
 from jaxdiff._safe.rewrite import Rewriter
+from jaxdiff._safe.ties import ties
 from jaxdiff._safe.values import Values
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -79,7 +81,7 @@ def safe(fun: F, *, has_aux: bool = False, kinks: bool = True) -> F:
 @functools.cache
 def _builder(kinks: bool) -> type[Builder]:
     class Repairs(KinkBuilder if kinks else Rewriter):  # type: ignore[misc]
-        passes = ()
+        passes = (determinants, ties)
 
     return Repairs
 
@@ -133,8 +135,10 @@ def _run(
     builder: type[Builder],
     *inputs: Any,
 ) -> list[Any]:
+    own = builder()
+    own.main = sum(is_main)
     try:
-        flat = builder().flatten(program, fixed=[not fact.varies for fact in facts])
+        flat = own.flatten(program, fixed=[not fact.varies for fact in facts])
     except TooLarge as error:
         raise ValueError(f"safe: {error}") from None
     if can_discharge(flat):

@@ -115,7 +115,9 @@ def _frame(
     # A library's rules have their own ways at a kink.
     builder = settings.builder if runs_users_code(step) else Builder
     if builder not in program.memo:
-        flat = builder().flatten(program, captured_by(step))
+        own = builder()
+        own.in_rule = True
+        flat = own.flatten(program, captured_by(step))
         program.memo[builder] = flat, has_users_rule(flat)
     flat, is_exact = program.memo[builder]
     settings = dataclasses.replace(settings, facts=analysis, exact_rules=is_exact)

@@ -59,7 +59,7 @@ def invariant_pair(
         w, v = w[order], v[:, order]
     k = len(w) if k is None else k
     spectrum, (v,) = examined(hermitian, w, (v,), k, given, span_only)
-    m, motion = _perturbed(k, span_only, a, v, spectrum)
+    m, motion = moving_eigenpairs(k, span_only, a, v, spectrum)
     m, (motion,) = guarded_at_ties((a, m, (motion,)), spectrum, (v,), given, span_only)
     return m, moving(v[:, :k], motion)
 
@@ -74,18 +74,18 @@ def _by_magnitude(w: jax.Array, rounding: jax.Array) -> jax.Array:
 
 
 @functools.partial(custom_vjp, nondiff_argnums=(0, 1))
-def _perturbed(
+def moving_eigenpairs(
     k: int, span_only: bool, a: jax.Array, v: jax.Array, spectrum: Spectrum
 ) -> tuple[jax.Array, Motion]:
     return diagonal_matrix(spectrum.values[:k], a), at_rest(v[:, :k])
 
 
-def _perturbed_fwd(k: int, span_only: bool, a: jax.Array, v: jax.Array, spectrum: Spectrum) -> Any:
-    m, motion = _perturbed(k, span_only, a, v, spectrum)
+def _eigenpairs_fwd(k: int, span_only: bool, a: jax.Array, v: jax.Array, spectrum: Spectrum) -> Any:
+    m, motion = moving_eigenpairs(k, span_only, a, v, spectrum)
     return (m, motion), (a, m, moving(v[:, :k], motion), v[:, k:], spectrum)
 
 
-def _perturbed_bwd(k: int, span_only: bool, residuals: Any, cotangents: Any) -> Any:
+def _eigenpairs_bwd(k: int, span_only: bool, residuals: Any, cotangents: Any) -> Any:
     # ∂A is the Hermitian part of (X + Q ∂M) Qᴴ, where X M − A X = ∂Q.
     (a, m, q, dropped), spectrum = conjugated(residuals[:-1]), residuals[-1]
     by_m, by_motion = cotangents
@@ -111,4 +111,4 @@ def _perturbed_bwd(k: int, span_only: bool, residuals: Any, cotangents: Any) -> 
     return by_a if outside is None else hermitian_part(by_a), None, None
 
 
-_perturbed.defvjp(_perturbed_fwd, _perturbed_bwd)
+moving_eigenpairs.defvjp(_eigenpairs_fwd, _eigenpairs_bwd)

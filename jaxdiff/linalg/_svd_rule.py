@@ -36,14 +36,14 @@ def singular_triple(
     a: jax.Array, k: int, given: DTypeLike, *, span_only: bool = False
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Returns U, M and V for the `k` largest singular values. `a` came as dtype `given`."""
-    u, s, vh = on_finite(_decompose, a)
+    u, s, vh = on_finite(sorted_svd, a)
     spectrum, (u, v) = examined(a, s, (u, adjoint(vh)), k, given, span_only)
-    terms = a, *_perturbed(k, span_only, a, u, v, spectrum)
+    terms = a, *moving_triple(k, span_only, a, u, v, spectrum)
     m, (left, right) = guarded_at_ties(terms, spectrum, (u, v), given, span_only)
     return moving(u[:, :k], left), m, moving(v[:, :k], right)
 
 
-def _decompose(a: jax.Array) -> tuple[jax.Array, ...]:
+def sorted_svd(a: jax.Array) -> tuple[jax.Array, ...]:
     svd = functools.partial(lax.linalg.svd, full_matrices=False)
     if not a.size:
         return svd(a)
@@ -54,21 +54,21 @@ def _decompose(a: jax.Array) -> tuple[jax.Array, ...]:
 
 
 @functools.partial(custom_vjp, nondiff_argnums=(0, 1))
-def _perturbed(
+def moving_triple(
     k: int, span_only: bool, a: jax.Array, u: jax.Array, v: jax.Array, spectrum: Spectrum
 ) -> tuple[jax.Array, Motions]:
     return diagonal_matrix(spectrum.values[:k], a), (at_rest(u[:, :k]), at_rest(v[:, :k]))
 
 
-def _perturbed_fwd(
+def _triple_fwd(
     k: int, span_only: bool, a: jax.Array, u: jax.Array, v: jax.Array, spectrum: Spectrum
 ) -> Any:
-    m, (left, right) = results = _perturbed(k, span_only, a, u, v, spectrum)
+    m, (left, right) = results = moving_triple(k, span_only, a, u, v, spectrum)
     kept = moving(u[:, :k], left), m, moving(v[:, :k], right)
     return results, (a, *kept, u[:, k:], v[:, k:], spectrum)
 
 
-def _perturbed_bwd(k: int, span_only: bool, residuals: Any, cotangents: Any) -> Any:
+def _triple_bwd(k: int, span_only: bool, residuals: Any, cotangents: Any) -> Any:
     # ∂A = X Vᴴ + U Yᴴ + U ∂M Vᴴ, where X M − A Y = ∂U and Y M − Aᴴ X = ∂V.
     (a, u, m, v, dropped_u, dropped_v), spectrum = conjugated(residuals[:-1]), residuals[-1]
     by_m, by_motions = cotangents
@@ -101,7 +101,7 @@ def _perturbed_bwd(k: int, span_only: bool, residuals: Any, cotangents: Any) -> 
     return by_a, None, None, None
 
 
-_perturbed.defvjp(_perturbed_fwd, _perturbed_bwd)
+moving_triple.defvjp(_triple_fwd, _triple_bwd)
 
 
 def _coupled(

@@ -1,0 +1,74 @@
+"""Gives `det` its first two derivatives at a singular matrix, where JAX's rule divides by zero.
+
+With A = U S Vᴴ and K = Uᴴ dA V, det(A + dA) is det(S + K) times a phase, a polynomial in K.
+"""
+
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxdiff._core.custom import Custom, runs_users_code
+from jaxdiff._core.ir import Step
+from jaxdiff._safe.clusters import band, each
+from jaxdiff._safe.cuts import reroute
+from jaxdiff._safe.deferred import Taken, deferred, handover
+from jaxdiff._safe.remainder import vanishing
+from jaxdiff._safe.rewrite import Rewriter
+from jaxdiff._safe.ties import is_repaired
+from jaxdiff.linalg._algebra import adjoint, on_finite, product
+from jaxdiff.linalg._svd_rule import sorted_svd
+from jaxdiff.linalg._ties import resolution
+
+
+def determinants(builder: Rewriter) -> None:
+    for step in () if builder.in_rule else builder.steps:
+        if _is_determinant(step) and builder.varies(a := step.operands[0]) and not is_repaired(a):
+            singular = builder.call(_is_singular, a)
+            stopped = builder.call(lambda a, s: handover(a, lax.stop_gradient(a), s), a, singular)
+            (old,), (plain,) = step.results, builder.add(step, [stopped])
+            builder.replace(old, builder.call(_repaired, plain, singular, a), builder.users(old))
+
+
+def _is_determinant(step: Step) -> bool:
+    if not isinstance(step.control, Custom) or step.control.function(step)[0] != "_det":
+        return False
+    shape = step.operands[0].shape
+    is_static = not any(map(jax.export.is_symbolic_dim, shape))
+    return not runs_users_code(step) and is_static and math.prod(shape) > 0 and shape[-1] > 1
+
+
+def _is_singular(a: jax.Array) -> jax.Array:
+    """Whether a pivot has lost half its digits by cancellation, or is nothing beside the others."""
+    a = lax.stop_gradient(a)
+    lu = jnp.abs(lax.linalg.lu(a)[0])
+    is_pivot = lax.broadcast_to_rank(jnp.eye(a.shape[-1], dtype=bool), a.ndim)
+    pivots = jnp.where(is_pivot, lu, 0).sum(axis=-1)
+    cancelled = jnp.tril(lu * lu.mT, -1).sum(axis=-1)
+    floor = resolution(a.dtype, a.shape[-1]) * lu.max(axis=(-2, -1))[..., None]
+    return jnp.any(pivots <= band(a.dtype) * cancelled + floor, -1) & jnp.isfinite(floor[..., 0])
+
+
+def _repaired(plain: jax.Array, singular: jax.Array, a: jax.Array) -> jax.Array:
+    return handover(plain, *deferred(_expansions, [jax.typeof(plain)], singular, a), singular)
+
+
+def _expansions(taken: Taken, singular: jax.Array, a: jax.Array) -> Sequence[jax.Array]:
+    return [each(lambda *xs: _expansion(len(taken.moved), *xs), a)(singular, a)]
+
+
+def _expansion(order: int, singular: jax.Array, a: jax.Array) -> jax.Array:
+    u, s, vh = on_finite(sorted_svd, a)
+    change = jnp.where(singular, reroute(jnp.zeros_like(a), a), 0)
+    k, s = product(adjoint(u), change, adjoint(vh)), s.astype(a.dtype)
+    eye, moved = jnp.eye(len(s), dtype=bool), jnp.diagonal(k)
+    but_one = jnp.where(eye, 1, s[None])
+    total = jnp.sum(moved * but_one.prod(axis=1))
+    if order > 1:
+        but_two = jnp.where(eye[None], 1, but_one[:, None]).prod(axis=2)
+        total += jnp.sum(jnp.where(eye, 0, moved[None] * moved[:, None] - k * k.T) * but_two) / 2
+    if order > 2:
+        total += vanishing(change, 1, singular).sum() * jnp.exp(change.sum())
+    return total * jnp.linalg.slogdet(product(u, vh))[0]

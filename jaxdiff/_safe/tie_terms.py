@@ -1,0 +1,298 @@
+"""What a derivative lacks when tied vectors are held still, and the tests of whether that is all.
+
+Let g be the code after a decomposition. The term of a pair is its torque, the slope of g as the two
+vectors turn, over their gap. At a tie both vanish, and l'Hôpital's rule takes the derivative of
+each along a `spread` of the values. Second derivatives of the values have the difference of two
+slopes over the gap, and the same rule serves.
+
+Only a g that the choice of basis does not change has these limits. That is tested by its slopes in
+generic directions, against those in directions that it must feel.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxdiff._core.ir import replaced
+from jaxdiff._rule.refusal import guarded
+from jaxdiff._safe.clusters import (
+    Clusters,
+    Direction,
+    Factors,
+    band,
+    gaps,
+    held_still,
+    involved,
+    noises,
+    random_like,
+    tied_pairs,
+)
+from jaxdiff._safe.cuts import reroute
+from jaxdiff._safe.deferred import Taken
+from jaxdiff._safe.remainder import vanishing
+from jaxdiff.linalg._ties import resolution
+
+Arrays = Sequence[jax.Array]
+
+
+class Sequel(NamedTuple):
+    """The code after a decomposition. Its methods are functions for `deferred`.
+
+    Attributes:
+        fun: From the factors and then other arrays to a list of arrays.
+        count: The number of factors.
+        reads_vectors: Whether `fun` reads more than the values.
+        varying: Which of the other arrays can have derivatives.
+        beside: How many of them, the first, are factors of other decompositions.
+        judged: Which of its results count for `choose`.
+        is_ours: Whether the decomposition is jaxdiff's, which refuses by itself what is wrong.
+    """
+
+    fun: Callable[..., list[jax.Array]]
+    count: int
+    reads_vectors: bool
+    varying: Sequence[bool]
+    beside: int
+    judged: Sequence[bool]
+    is_ours: bool
+
+    def choose(self, taken: Taken, crowded: jax.Array, a: jax.Array, *rest: jax.Array) -> Arrays:
+        """The noise within which values are held together, and 1 for each matrix that has any.
+
+        Gaps in the band are ties if the code is smooth across them.
+        """
+        factors, others = rest[: self.count], rest[self.count :]
+        narrow, wide = noises(a, factors)
+        is_smooth = not taken.has_failed and self._is_smooth(factors, others, narrow, wide)
+        noise = jnp.where(is_smooth, wide, -1 if self.is_ours else narrow)
+        is_held = crowded & involved(tied_pairs(factors, noise)).any(axis=-1)
+        return jnp.where(is_held[..., None], noise, -1), is_held.astype(noise.dtype)
+
+    def hold(self, _: Taken, held: jax.Array, a: jax.Array, noise: jax.Array, *factors: Any) -> Any:
+        phases = self.is_ours and jnp.iscomplexobj(a)
+        return held_still(reroute(a, _change(a, held)), factors, noise, phases)
+
+    def missing(
+        self, taken: Taken, held: jax.Array, a: jax.Array, noise: jax.Array, *rest: jax.Array
+    ) -> Arrays:
+        """Zeros, whose derivatives are what those of `fun` lack, or NaN where that is unknown."""
+        split = self.count + len(self.varying)
+        factors, others, live = rest[: self.count], rest[self.count : split], rest[split:]
+        first, order = 2 + self.count, len(taken.moved)
+        moving = [any(first + i in moved for moved in taken.moved) for i in range(len(others))]
+        in_matrix = sum(0 in moved for moved in taken.moved)
+        if not in_matrix or (order == 1 and not self.reads_vectors):
+            return [jnp.zeros_like(mask, y.dtype) for mask, y in zip(live, self._types(rest))]
+        is_linear = in_matrix == 1 and (order == 1 or not any(moving[: self.beside]))
+        change, clusters = _change(a, held), Clusters(factors, noise)
+        fixed = lax.stop_gradient(others)
+        if taken.has_failed:
+            terms = [jnp.zeros_like(mask, y.dtype) for mask, y in zip(live, self._types(rest))]
+            wrong = live
+        else:
+            at = others if is_linear and order > 1 else fixed
+            terms = self._limits(factors, at, clusters, change, is_linear)
+            strays = self._strays(factors, fixed, clusters, moving, order, is_linear)
+            wrong = list(map(jnp.logical_and, live, strays))
+        point = [a, *(x for x, m in zip(others, moving, strict=True) if m)] if order > 1 else []
+        return _refused(terms, wrong, change, held, point)
+
+    def _types(self, operands: Arrays) -> list[Any]:
+        return jax.eval_shape(self.fun, *operands[: self.count + len(self.varying)])
+
+    def _limits(
+        self, factors: Factors, others: Arrays, clusters: Clusters, change: Any, is_linear: bool
+    ) -> Arrays:
+        coupling = clusters.coupling(change)
+        direction = clusters.turn(coupling, clusters.rates)
+        if not is_linear:
+            direction = direction._replace(values=clusters.repulsion(coupling, clusters.rates))
+        moved = direction.at(factors)
+
+        def slope(values: jax.Array) -> Arrays:
+            if is_linear:
+                vectors = lambda *xs: self.fun(values, *xs, *others)  # noqa: E731
+                return jax.jvp(vectors, tuple(factors[1:]), tuple(moved[1:]))[1]
+            return jax.jvp(lambda *xs: self.fun(*xs, *others), (values, *factors[1:]), (*moved,))[1]
+
+        return jax.jvp(slope, (factors[0],), (clusters.spread,))[1]
+
+    def _slopes(
+        self,
+        factors: Factors,
+        others: Arrays,
+        moving: Sequence[bool],
+        directions: Sequence[Direction],
+        paths: Sequence[tuple[Direction, float]],
+        depth: int,
+    ) -> Iterator[jax.Array]:
+        """For each result, the derivatives of its slopes, by order, path and direction.
+
+        A path moves the factors, and the `moving` ones of the other arrays at some speed.
+        """
+        chosen = [x for x, m in zip(others, moving, strict=True) if m]
+        steps = [random_like(x, 20 + i) * jnp.where(x == 0, 1, x) for i, x in enumerate(chosen)]
+
+        def slopes(factors: Factors, chosen: Arrays) -> list[Any]:
+            def fun(factors: Factors) -> Arrays:
+                return self.fun(*factors, *replaced(others, moving, chosen))
+
+            slope = jax.vmap(lambda d: jax.jvp(fun, (factors,), (d.at(factors),))[1])
+            return [slope(_stacked(directions))]
+
+        def along(path: tuple[Direction, jax.Array]) -> list[Any]:
+            tangents = path[0].at(factors), [x * path[1].astype(x.dtype) for x in steps]
+
+            def deeper(fun: Callable[..., list[Any]], *point: Any) -> list[Any]:
+                lower, higher = jax.jvp(fun, point, tangents)
+                return [*lower, higher[-1]]
+
+            fun: Callable[..., list[Any]] = slopes
+            for _ in range(depth):
+                fun = functools.partial(deeper, fun)
+            return fun(list(factors), chosen)
+
+        return map(jnp.stack, zip(*jax.vmap(along)(_stacked(paths)), strict=True))
+
+    def _strays(
+        self,
+        factors: Factors,
+        others: Arrays,
+        clusters: Clusters,
+        moving: Sequence[bool],
+        order: int,
+        is_linear: bool,
+    ) -> Iterator[jax.Array]:
+        """The entries that need more than `_limits`. The ties are made exact for this.
+
+        No entry may have a torque, however the other arrays move. Beyond first order it may have
+        none as the values part either, and tied values must have equal slopes: while they stay
+        tied at second order, and wherever they go at higher ones.
+        """
+        values, coupling = factors[0], clusters.generic_coupling()
+        directions = [clusters.turn(coupling, clusters.rates), *map(clusters.stretch, (1, 2))]
+        paths, depth = [(clusters.shift(jnp.zeros_like(values)), 1.0)], order * any(moving)
+        if not is_linear:
+            apart, *shifts = (random_like(values, seed) for seed in (6, 7, 8))
+            directions += [clusters.shift(clusters.repulsion(coupling, clusters.rates))]
+            directions += [clusters.shift(jnp.where(clusters.involved, x, 0)) for x in shifts]
+            stretch, depth = clusters.stretch(5, everywhere=True), order
+            paths = [
+                (stretch._replace(values=clusters.joined(apart) * clusters.unit), 1.0),
+                (stretch._replace(values=apart * clusters.unit), 1.0),
+                (clusters.shift(apart), 0.0),
+            ]
+        point = [clusters.joined(values), *factors[1:]]
+        for slopes in self._slopes(point, others, moving, directions, paths, depth):
+            eps, sizes = _eps(values, slopes), jnp.abs(slopes)
+            entries = tuple(range(2, slopes.ndim - 1))
+            felt = _finite(sizes[:, :, 1:3].max(axis=2))
+            floor = 8 * eps * felt.max(entries, keepdims=True, initial=0)
+            is_sound = (sizes[:, :, 0] <= eps ** (2 / 3) * felt + floor).all((0, 1))
+            if not is_linear:
+                felt = _finite(sizes[:, :, 4:].max(axis=2))
+                # Slopes that cancel within the code keep the rounding of their curvature.
+                floor = 32 * eps * jnp.maximum(felt[:-1], felt[1:]).max(axis=1, keepdims=True)
+                is_level = sizes[:-1, :, 3] <= eps ** (2 / 3) * felt[:-1] + floor
+                is_sound &= (is_level[:, :1] if order == 2 else is_level).all((0, 1))
+            yield ~is_sound
+
+    def _is_smooth(
+        self, factors: Factors, others: Arrays, narrow: jax.Array, wide: jax.Array
+    ) -> jax.Array:
+        """Whether the limits agree with the quotients to rounding, and lose no second derivative."""
+        clusters, values = Clusters(factors, wide), factors[0]
+        coupling, unit = clusters.generic_coupling(), clusters.unit[..., None, :]
+        # A true tie has no quotient to fall back on, so it is judged less strictly.
+        pairs = zip(tied_pairs(factors, narrow), clusters.rates, strict=True)
+        rates = [jnp.where(tied, rate / 8, rate) for tied, rate in pairs]
+        triples = zip(rates, clusters.rates, gaps(values, factors), strict=True)
+        both = rates, [rate * inverse * gap / unit for rate, inverse, gap in triples]
+        directions = [clusters.shift(clusters.repulsion(coupling, x)) for x in both]
+        directions += [clusters.shift(jnp.where(clusters.involved, random_like(values, 6), 0))]
+        paths = [(clusters.shift(clusters.spread), 0.0)]
+        if self.reads_vectors:
+            directions += [clusters.turn(coupling, x) for x in both]
+            directions += map(clusters.stretch, (1, 2))
+            paths += [(directions[3], 1.0)]
+        moving = [x and self.reads_vectors for x in self.varying]
+
+        is_level, has_no_torque, has_limit = [], [], []
+        found = self._slopes(factors, others, moving, directions, paths, 1)
+        for (slope, _), (spread, *moved) in (
+            ((x[0, 0], None), x[1]) for x, judged in zip(found, self.judged, strict=True) if judged
+        ):
+            rounding = (
+                resolution(values.dtype, values.shape[-1]) / _eps(values) * _eps(values, slope)
+            )
+            is_level += [_peak(slope[0] - spread[1]) <= rounding * _peak(slope[2], spread[0])]
+            if moved:
+                has_no_torque += [
+                    _peak(slope[3] - spread[4]) <= rounding * _peak(slope[5:], spread[3]),
+                    _peak(moved[0][3]) <= 32 * band(slope.dtype) * _peak(moved[0][5:]),
+                ]
+                has_limit += [_peak(spread[3]) > band(slope.dtype) * _peak(spread[5:])]
+        return _all(has_no_torque) & (_all(is_level) | ~_all([~x for x in has_limit]))
+
+
+def _change(a: jax.Array, held: jax.Array) -> jax.Array:
+    """Zeros with the derivatives of the matrices that are `held`."""
+    return jnp.where(held[..., None, None], reroute(jnp.zeros_like(a), a), 0)
+
+
+def _refused(
+    terms: Arrays, wrong: Arrays, change: jax.Array, held: jax.Array, point: Arrays
+) -> Arrays:
+    """Makes each derivative of the `wrong` entries NaN that has a tangent of a `held` matrix."""
+    anywhere = ~_all([~mask.any() for mask in wrong])
+    unknown = _total(vanishing(change, 1, held[..., None, None] & anywhere))
+    for x in point:
+        unknown *= jnp.exp(_total(reroute(jnp.zeros_like(x), x))).astype(unknown.dtype)
+    unknown = guarded(_Insistence(), unknown, anywhere, unknown)
+    return [
+        y + jnp.where(mask, unknown.astype(y.dtype) * (1 + 1j if jnp.iscomplexobj(y) else 1), 0)
+        for y, mask in zip(terms, wrong, strict=True)
+    ]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Insistence:
+    """Refuses whatever the cotangent. Even one of zero may have a slope, and so a limit."""
+
+    sinks: ClassVar[int] = 0
+
+    def tangents(self, order: Any, facts: jax.Array, tangents: jax.Array) -> jax.Array:
+        return tangents
+
+    def cotangents(self, order: Any, facts: jax.Array, used: Any, cotangents: jax.Array) -> Any:
+        return jnp.where(facts, 1, jnp.zeros_like(cotangents))
+
+
+def _total(x: jax.Array) -> jax.Array:
+    return jnp.sum(x.real + x.imag if jnp.iscomplexobj(x) else x)
+
+
+def _all(flags: Arrays) -> jax.Array:
+    return functools.reduce(jnp.logical_and, flags, jnp.bool(True))
+
+
+def _stacked(trees: Sequence[Any]) -> Any:
+    return jax.tree.map(lambda *xs: jnp.stack(xs), *trees)
+
+
+def _eps(*arrays: jax.Array) -> float:
+    return max(float(jnp.finfo(x.dtype).eps) for x in arrays)
+
+
+def _finite(x: jax.Array) -> jax.Array:
+    return jnp.where(jnp.isfinite(x), x, 0)
+
+
+def _peak(*arrays: jax.Array) -> jax.Array:
+    """The largest finite magnitude."""
+    return functools.reduce(jnp.maximum, [_finite(jnp.abs(x)).max(initial=0) for x in arrays])
