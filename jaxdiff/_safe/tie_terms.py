@@ -12,6 +12,7 @@ generic directions, against those in directions that it must feel.
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from itertools import compress
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -25,6 +26,7 @@ from jaxdiff._safe.clusters import (
     Direction,
     Factors,
     band,
+    flipped,
     gaps,
     held_still,
     involved,
@@ -73,9 +75,23 @@ class Sequel(NamedTuple):
         is_held = crowded & involved(tied_pairs(factors, noise)).any(axis=-1)
         return jnp.where(is_held[..., None], noise, -1), is_held.astype(noise.dtype)
 
-    def hold(self, _: Taken, held: jax.Array, a: jax.Array, noise: jax.Array, *factors: Any) -> Any:
-        phases = self.is_ours and jnp.iscomplexobj(a)
-        return held_still(reroute(a, _change(a, held)), factors, noise, phases)
+    def hold(
+        self, taken: Taken, held: jax.Array, a: jax.Array, noise: jax.Array, *factors: jax.Array
+    ) -> Arrays:
+        """The factors, with the derivatives that they have if tied vectors are held still."""
+        change, order = _change(a, held), len(taken.moved)
+        found = held_still(reroute(a, change), factors, noise, self.is_ours and jnp.iscomplexobj(a))
+        if order < 2 or len(factors) < 3:
+            return found
+        # The rule drops what couples a zero singular value to its negative and to the null space.
+        # That spoils its vectors at second order, and everything at third.
+        null = involved(tied_pairs(factors, noise)[1:])
+        lost = null.any(-1, keepdims=True) & (null | (order > 2))
+        power = jnp.sum(random_like(a, 9) * change, (-2, -1)).real[..., None] ** order
+        unknown = vanishing(jnp.broadcast_to(power, lost.shape), 1, lost)
+        values, *sides = flipped(found)
+        sides = [q + _like(unknown[..., None, :], q) for q in sides]
+        return flipped([values + unknown if order > 2 else values, *sides])
 
     def missing(
         self, taken: Taken, held: jax.Array, a: jax.Array, noise: jax.Array, *rest: jax.Array
@@ -224,19 +240,16 @@ class Sequel(NamedTuple):
 
         is_level, has_no_torque, has_limit = [], [], []
         found = self._slopes(factors, others, moving, directions, paths, 1)
-        for (slope, _), (spread, *moved) in (
-            ((x[0, 0], None), x[1]) for x, judged in zip(found, self.judged, strict=True) if judged
-        ):
-            rounding = (
-                resolution(values.dtype, values.shape[-1]) / _eps(values) * _eps(values, slope)
-            )
+        for (slope, *_), (spread, *moved) in compress(found, self.judged):
+            rounding = max(resolution(x.dtype, values.shape[-1]) for x in (slope, values))
             is_level += [_peak(slope[0] - spread[1]) <= rounding * _peak(slope[2], spread[0])]
             if moved:
+                width = max(band(slope.dtype), band(values.dtype))
                 has_no_torque += [
                     _peak(slope[3] - spread[4]) <= rounding * _peak(slope[5:], spread[3]),
-                    _peak(moved[0][3]) <= 32 * band(slope.dtype) * _peak(moved[0][5:]),
+                    _peak(moved[0][3]) <= 32 * width * _peak(moved[0][5:], spread[3:]),
                 ]
-                has_limit += [_peak(spread[3]) > band(slope.dtype) * _peak(spread[5:])]
+                has_limit += [_peak(spread[3]) > width * _peak(spread[5:])]
         return _all(has_no_torque) & (_all(is_level) | ~_all([~x for x in has_limit]))
 
 
@@ -254,10 +267,13 @@ def _refused(
     for x in point:
         unknown *= jnp.exp(_total(reroute(jnp.zeros_like(x), x))).astype(unknown.dtype)
     unknown = guarded(_Insistence(), unknown, anywhere, unknown)
-    return [
-        y + jnp.where(mask, unknown.astype(y.dtype) * (1 + 1j if jnp.iscomplexobj(y) else 1), 0)
-        for y, mask in zip(terms, wrong, strict=True)
-    ]
+    return [y + jnp.where(mask, _like(unknown, y), 0) for y, mask in zip(terms, wrong, strict=True)]
+
+
+def _like(x: jax.Array, y: jax.Array) -> jax.Array:
+    """A real `x` in each part of the dtype of `y`."""
+    x = x.astype(y.real.dtype)
+    return lax.complex(x, x) if jnp.iscomplexobj(y) else x
 
 
 @dataclasses.dataclass(frozen=True)
