@@ -18,7 +18,8 @@ from jaxdiff.linalg._algebra import product, real_diagonal
 from jaxdiff.linalg._basis import generic, moving, with_fixed_phases
 from jaxdiff.linalg._eigh_rule import moving_eigenpairs
 from jaxdiff.linalg._svd_rule import moving_triple
-from jaxdiff.linalg._ties import Spectrum, measured, resolution
+from jaxdiff.linalg._tie_guard import guarded_at_ties
+from jaxdiff.linalg._ties import measured, resolution
 
 Factors = Sequence[jax.Array]  # The values, and then V for `eigh`, or U and Vᴴ for `svd`.
 
@@ -63,14 +64,27 @@ def noises(a: jax.Array, factors: Factors) -> tuple[jax.Array, jax.Array]:
     return spectrum.noise, jnp.maximum(spectrum.noise, band(a.dtype) / 2 * spectrum.reach)
 
 
-def held_still(a: jax.Array, factors: Factors, noise: jax.Array, phases: bool) -> Factors:
-    """The factors as functions of `a`, in which tied vectors do not turn into each other."""
+def held_still(
+    a: jax.Array, factors: Factors, noise: jax.Array, *, phases: bool = False, guard: bool = False
+) -> Factors:
+    """The factors as functions of `a`, in which tied vectors do not turn into each other.
+
+    Args:
+        a: The matrices.
+        factors: Their factors, which have no derivatives.
+        noise: See `tied_pairs`.
+        phases: Whether the phases stay fixed as those of jaxdiff's ops do.
+        guard: Whether the derivatives must pass the tests of those ops.
+    """
 
     def follow(a: jax.Array, noise: jax.Array, values: jax.Array, *sides: jax.Array) -> Factors:
-        spectrum, k = Spectrum(values, noise, noise < 0, noise), len(values)
+        spectrum = measured(lax.stop_gradient(a), sides[0], values, sides[-1])._replace(noise=noise)
         rule = moving_eigenpairs if len(sides) == 1 else moving_triple
-        m, motions = rule(k, False, a, *sides, spectrum)
-        sides = tuple(map(moving, sides, [motions] if len(sides) == 1 else motions))
+        m, motion = rule(len(values), False, a, *sides, spectrum)
+        motions = (motion,) if len(sides) == 1 else motion
+        if guard:
+            m, motions = guarded_at_ties((a, m, motions), spectrum, sides, a.dtype, False)
+        sides = tuple(map(moving, sides, motions))
         return [real_diagonal(m), *(with_fixed_phases(*sides) if phases else sides)]
 
     return flipped(each(follow, a)(a, noise, *flipped(factors)))
@@ -112,7 +126,7 @@ class Direction(NamedTuple):
 
 
 class Coupling(NamedTuple):
-    """A change of the matrix: what couples each pair, and each vector to the outside of its side."""
+    """What a change of the matrix couples: pairs of vectors, and vectors to their outside."""
 
     inside: list[jax.Array]  # The Hermitian part of Uᴴ dA V, and for an SVD the rest.
     outside: list[jax.Array]

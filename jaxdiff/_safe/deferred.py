@@ -18,7 +18,7 @@ from jax.interpreters import ad, batching, mlir
 from jaxdiff._core.compat import P
 from jaxdiff._core.ir import Program, Step, all_steps, is_inexact, replaced
 from jaxdiff._core.primitives import RECORDS, Kind, Linear, Record, entrywise, shapes
-from jaxdiff._safe.cuts import weights
+from jaxdiff._safe.cuts import is_perturbed, weights
 from jaxdiff._safe.frame import RULES, Flow, Frame, Rule
 from jaxdiff._safe.masks import ALL, NONE, Mask
 from jaxdiff._sharding import broadcast_like
@@ -46,20 +46,26 @@ Function = Callable[..., Sequence[Any]]
 
 
 def deferred(
-    fun: Function, avals: Sequence[Any], needed: Any, *operands: Any, live: bool = False
+    fun: Function,
+    avals: Sequence[Any],
+    needed: Any,
+    *operands: Any,
+    live: bool = False,
+    beyond_first: bool = False,
 ) -> list[Any]:
     """Returns `fun(taken, needed, *operands)` if any entry of `needed` is set, and else zeros.
 
     `fun` is traced once all transformations are known. It must give zeros itself where it is not
     needed, since one member of a batch runs it for all. It keeps no entry alive, so it may read
-    only those that reach its results by another way too.
+    only values that are live for another reason.
 
     Args:
         fun: The function. Positions in `taken` count from the first of `operands`.
         avals: The types of its results.
         needed: A boolean array.
         *operands: Arrays.
-        live: Whether `fun` also takes, last, an array for each result that is 0 where it is dead.
+        live: Whether `fun` also takes, last, the live entries of each result as a boolean array.
+        beyond_first: Whether a first derivative needs it only if that is differentiated again.
     """
     masks = [ad.zeros_like_aval(aval) == 0 for aval in avals] if live else []
     return deferred_p.bind(
@@ -71,15 +77,18 @@ def deferred(
         taken=Taken(),
         arity=len(operands),
         masks=len(masks),
+        beyond_first=beyond_first,
     )
 
 
-def handover(x: Any, other: Any, where: Any) -> Any:
+def handover(x: Any, other: Any, where: Any, *, beyond_first: bool = False) -> Any:
     """Returns `x`, with the derivatives of `other` in `where`, which has its leading axes.
 
-    Unlike a select it keeps both alive, so it changes no mask.
+    Unlike a select it keeps both alive, so it changes no mask. With `beyond_first`, a first
+    derivative that is not differentiated again stays that of `x`, and `other` compiles to nothing.
     """
-    return handover_p.bind(x, other, broadcast_like(where, jax.typeof(x), range(where.ndim)))
+    where = broadcast_like(where, jax.typeof(x), range(where.ndim))
+    return handover_p.bind(x, other, where, beyond_first=beyond_first)
 
 
 def _traced(fun: Function, taken: Taken, *args: Any) -> Any:
@@ -123,13 +132,19 @@ def _deferred_jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any
 
         return jax.jvp(moved, tuple(compress(args, moving)), args[n:])[1]
 
+    needed = primals[0]
+    if params["beyond_first"]:
+        needed &= functools.reduce(
+            jnp.logical_or, map(is_perturbed, compress(primals, moving)), False
+        )
+        params["beyond_first"] = False
     own = frozenset(compress(range(params["arity"]), moving[1:]))
     taken = taken._replace(moved=(*taken.moved, own)) if own else taken
     avals = tuple(aval.to_tangent_aval() for aval in params["avals"])
     changed = {"fun": slopes, "taken": taken, "avals": avals}
     return (
         deferred_p.bind(*primals, **params),
-        deferred_p.bind(*primals, *compress(tangents, moving), **params | changed),
+        deferred_p.bind(needed, *primals[1:], *compress(tangents, moving), **params | changed),
     )
 
 
@@ -184,16 +199,18 @@ class _Deferred(Rule):
         return Flow([NONE] * len(step.operands), run=run)
 
 
-def _handover_jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
-    own, other = map(ad.instantiate_zeros, tangents[:2])
-    return handover_p.bind(*primals), lax.select(primals[2], other, own)
+def _handover_jvp(primals: Sequence[Any], tangents: Sequence[Any], beyond_first: bool) -> Any:
+    (x, other, where), (own, others) = primals, map(ad.instantiate_zeros, tangents[:2])
+    if beyond_first:
+        where &= is_perturbed(x) | is_perturbed(other)
+    return handover_p.bind(*primals, beyond_first=False), lax.select(where, others, own)
 
 
-def _handover_batch(axis: Any, args: Sequence[Any], dims: Sequence[Any]) -> tuple[Any, Any]:
+def _handover_batch(axis: Any, args: Sequence[Any], dims: Sequence[Any], **params: Any) -> Any:
     if all(d is None for d in dims):
-        return handover_p.bind(*args), None
+        return handover_p.bind(*args, **params), None
     moved = jax.vmap(lambda *xs: xs, tuple(dims), spmd_axis_name=axis.spmd_name)(*args)
-    return handover_p.bind(*moved), 0
+    return handover_p.bind(*moved, **params), 0
 
 
 def _unlabelled(eqn: JaxprEqn) -> Any:
@@ -210,8 +227,8 @@ ad.primitive_transposes[deferred_p] = _deferred_transpose
 batching.fancy_primitive_batchers[deferred_p] = _deferred_batch
 
 RECORDS[handover_p] = Record(Kind.ENTRYWISE, entrywise, Linear.ALL)
-handover_p.def_impl(lambda x, other, where: x)
-handover_p.def_abstract_eval(lambda x, other, where: x)
-mlir.register_lowering(handover_p, lambda context, x, other, where: [x])
+handover_p.def_impl(lambda x, other, where, **_: x)
+handover_p.def_abstract_eval(lambda x, other, where, **_: x)
+mlir.register_lowering(handover_p, lambda context, x, other, where, **_: [x])
 ad.primitive_jvps[handover_p] = _handover_jvp
 batching.fancy_primitive_batchers[handover_p] = _handover_batch

@@ -17,7 +17,7 @@ from jaxdiff._safe.cuts import reroute
 from jaxdiff._safe.deferred import Taken, deferred, handover
 from jaxdiff._safe.remainder import vanishing
 from jaxdiff._safe.rewrite import Rewriter
-from jaxdiff._safe.ties import is_repaired
+from jaxdiff._safe.sequels import is_repaired
 from jaxdiff.linalg._algebra import adjoint, on_finite, product
 from jaxdiff.linalg._svd_rule import sorted_svd
 from jaxdiff.linalg._ties import resolution

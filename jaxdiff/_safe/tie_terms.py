@@ -18,6 +18,7 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.interpreters import ad
 
 from jaxdiff._core.ir import replaced
 from jaxdiff._rule.refusal import guarded
@@ -47,6 +48,7 @@ class Sequel(NamedTuple):
 
     Attributes:
         fun: From the factors and then other arrays to a list of arrays.
+        avals: The types of its results.
         count: The number of factors.
         reads_vectors: Whether `fun` reads more than the values.
         varying: Which of the other arrays can have derivatives.
@@ -56,6 +58,7 @@ class Sequel(NamedTuple):
     """
 
     fun: Callable[..., list[jax.Array]]
+    avals: Sequence[Any]
     count: int
     reads_vectors: bool
     varying: Sequence[bool]
@@ -80,7 +83,8 @@ class Sequel(NamedTuple):
     ) -> Arrays:
         """The factors, with the derivatives that they have if tied vectors are held still."""
         change, order = _change(a, held), len(taken.moved)
-        found = held_still(reroute(a, change), factors, noise, self.is_ours and jnp.iscomplexobj(a))
+        phases = self.is_ours and jnp.iscomplexobj(a)
+        found = held_still(reroute(a, change), factors, noise, phases=phases)
         if order < 2 or len(factors) < 3:
             return found
         # The rule drops what couples a zero singular value to its negative and to the null space.
@@ -102,24 +106,28 @@ class Sequel(NamedTuple):
         first, order = 2 + self.count, len(taken.moved)
         moving = [any(first + i in moved for moved in taken.moved) for i in range(len(others))]
         in_matrix = sum(0 in moved for moved in taken.moved)
+        terms: Arrays = list(map(ad.zeros_like_aval, self.avals))
         if not in_matrix or (order == 1 and not self.reads_vectors):
-            return [jnp.zeros_like(mask, y.dtype) for mask, y in zip(live, self._types(rest))]
+            return terms
+        # The limit is exact along any path of the other arrays, unless those lack such terms too.
         is_linear = in_matrix == 1 and (order == 1 or not any(moving[: self.beside]))
-        change, clusters = _change(a, held), Clusters(factors, noise)
-        fixed = lax.stop_gradient(others)
-        if taken.has_failed:
-            terms = [jnp.zeros_like(mask, y.dtype) for mask, y in zip(live, self._types(rest))]
-            wrong = live
-        else:
-            at = others if is_linear and order > 1 else fixed
+        change, fixed, wrong = _change(a, held), lax.stop_gradient(others), live
+        if not taken.has_failed:
+            clusters, at = Clusters(factors, noise), others if is_linear and order > 1 else fixed
             terms = self._limits(factors, at, clusters, change, is_linear)
             strays = self._strays(factors, fixed, clusters, moving, order, is_linear)
             wrong = list(map(jnp.logical_and, live, strays))
-        point = [a, *(x for x, m in zip(others, moving, strict=True) if m)] if order > 1 else []
-        return _refused(terms, wrong, change, held, point)
 
-    def _types(self, operands: Arrays) -> list[Any]:
-        return jax.eval_shape(self.fun, *operands[: self.count + len(self.varying)])
+        anywhere = ~_all([~mask.any() for mask in wrong])
+        if self.is_ours and not taken.is_reverse:  # A tangent that keeps the ties lacks nothing.
+            found = held_still(reroute(a, change), factors, noise, guard=True)
+            unknown = 0 * _total(jnp.where(held[..., None, None], found[1], 0))
+        else:
+            unknown = _total(vanishing(change, 1, held[..., None, None] & anywhere))
+        for x in [a, *compress(others, moving)] if order > 1 else []:
+            unknown *= jnp.exp(_total(reroute(jnp.zeros_like(x), x))).astype(unknown.dtype)
+        unknown = guarded(_Insistence(), unknown, anywhere, unknown)
+        return [y + jnp.where(x, _like(unknown, y), 0) for y, x in zip(terms, wrong, strict=True)]
 
     def _limits(
         self, factors: Factors, others: Arrays, clusters: Clusters, change: Any, is_linear: bool
@@ -221,7 +229,7 @@ class Sequel(NamedTuple):
     def _is_smooth(
         self, factors: Factors, others: Arrays, narrow: jax.Array, wide: jax.Array
     ) -> jax.Array:
-        """Whether the limits agree with the quotients to rounding, and lose no second derivative."""
+        """Whether the limits are the quotients, to rounding, and lose no second derivative."""
         clusters, values = Clusters(factors, wide), factors[0]
         coupling, unit = clusters.generic_coupling(), clusters.unit[..., None, :]
         # A true tie has no quotient to fall back on, so it is judged less strictly.
@@ -256,18 +264,6 @@ class Sequel(NamedTuple):
 def _change(a: jax.Array, held: jax.Array) -> jax.Array:
     """Zeros with the derivatives of the matrices that are `held`."""
     return jnp.where(held[..., None, None], reroute(jnp.zeros_like(a), a), 0)
-
-
-def _refused(
-    terms: Arrays, wrong: Arrays, change: jax.Array, held: jax.Array, point: Arrays
-) -> Arrays:
-    """Makes each derivative of the `wrong` entries NaN that has a tangent of a `held` matrix."""
-    anywhere = ~_all([~mask.any() for mask in wrong])
-    unknown = _total(vanishing(change, 1, held[..., None, None] & anywhere))
-    for x in point:
-        unknown *= jnp.exp(_total(reroute(jnp.zeros_like(x), x))).astype(unknown.dtype)
-    unknown = guarded(_Insistence(), unknown, anywhere, unknown)
-    return [y + jnp.where(mask, _like(unknown, y), 0) for y, mask in zip(terms, wrong, strict=True)]
 
 
 def _like(x: jax.Array, y: jax.Array) -> jax.Array:
