@@ -19,7 +19,7 @@ from jaxdiff.linalg._basis import generic, moving, with_fixed_phases
 from jaxdiff.linalg._eigh_rule import moving_eigenpairs
 from jaxdiff.linalg._svd_rule import moving_triple
 from jaxdiff.linalg._tie_guard import guarded_at_ties
-from jaxdiff.linalg._ties import measured, resolution
+from jaxdiff.linalg._ties import Spectrum, measured, resolution
 
 Factors = Sequence[jax.Array]  # The values, and then V for `eigh`, or U and Vᴴ for `svd`.
 
@@ -78,11 +78,13 @@ def held_still(
     """
 
     def follow(a: jax.Array, noise: jax.Array, values: jax.Array, *sides: jax.Array) -> Factors:
-        spectrum = measured(lax.stop_gradient(a), sides[0], values, sides[-1])._replace(noise=noise)
+        spectrum = Spectrum(values, noise, noise < 0, noise)
         rule = moving_eigenpairs if len(sides) == 1 else moving_triple
         m, motion = rule(len(values), False, a, *sides, spectrum)
         motions = (motion,) if len(sides) == 1 else motion
         if guard:
+            spectrum = measured(lax.stop_gradient(a), sides[0], values, sides[-1])
+            spectrum = spectrum._replace(noise=noise)
             m, motions = guarded_at_ties((a, m, motions), spectrum, sides, a.dtype, False)
         sides = tuple(map(moving, sides, motions))
         return [real_diagonal(m), *(with_fixed_phases(*sides) if phases else sides)]

@@ -25,7 +25,11 @@ from jaxdiff.linalg._ties import resolution
 
 def determinants(builder: Rewriter) -> None:
     for step in () if builder.in_rule else builder.steps:
-        if _is_determinant(step) and builder.varies(a := step.operands[0]) and not is_repaired(a):
+        if (
+            _is_determinant(step)
+            and builder.varies(a := step.operands[0])
+            and not is_repaired(builder, a)
+        ):
             singular = builder.call(_is_singular, a)
             stopped = builder.call(lambda a, s: handover(a, lax.stop_gradient(a), s), a, singular)
             (old,), (plain,) = step.results, builder.add(step, [stopped])

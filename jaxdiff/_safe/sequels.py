@@ -81,11 +81,12 @@ def decompositions(builder: Rewriter) -> tuple[list[Decomposition], set[Step]]:
     return _without_twins(builder, [d for d in found if _can_tie(builder, d.matrix)]), inner
 
 
-def is_repaired(matrix: Node) -> bool:
+def is_repaired(builder: Rewriter, matrix: Node) -> bool:
     """Whether the matrix is one that an inner `safe` has dealt with."""
     while step := made_by(matrix, P.div, P.add, P.conj, P.transpose, reroute_p):
         matrix = step.operands[0]
-    return made_by(matrix, handover_p) is not None
+    step = made_by(matrix, handover_p)
+    return step is not None and not builder.varies(step.operands[1])
 
 
 def _is_whole(step: Step) -> bool:
@@ -100,7 +101,7 @@ def _can_tie(builder: Rewriter, matrix: Node) -> bool:
     if not builder.varies(matrix) or any(map(jax.export.is_symbolic_dim, shape)) or not all(shape):
         return False
     is_precise = jnp.finfo(matrix.aval.dtype).bits >= 32
-    return is_precise and max(shape[-2:]) > 1 and not is_repaired(matrix)
+    return is_precise and max(shape[-2:]) > 1 and not is_repaired(builder, matrix)
 
 
 def _without_twins(builder: Rewriter, found: list[Decomposition]) -> list[Decomposition]:

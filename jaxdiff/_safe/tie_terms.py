@@ -160,7 +160,8 @@ class Sequel(NamedTuple):
         A path moves the factors, and the `moving` ones of the other arrays at some speed.
         """
         chosen = [x for x, m in zip(others, moving, strict=True) if m]
-        steps = [random_like(x, 20 + i) * jnp.where(x == 0, 1, x) for i, x in enumerate(chosen)]
+        sizes = [jnp.where((x != 0) & jnp.isfinite(x), x, 1) for x in chosen]
+        steps = [random_like(x, 20 + i) * x for i, x in enumerate(sizes)]
 
         def slopes(factors: Factors, chosen: Arrays) -> list[Any]:
             def fun(factors: Factors) -> Arrays:

@@ -21,7 +21,7 @@ def normal(shape, dtype=float, seed=0):
 
 
 def with_values(values, dtype=float, shape=None):
-    """A Hermitian matrix with these eigenvalues, or one of this shape with these singular values."""
+    """A Hermitian matrix with these eigenvalues, or with a shape, these singular values."""
     n = len(values)
     u, v = (np.linalg.qr(normal((k, n), dtype, i))[0] for i, k in enumerate(shape or (n, n)))
     return (u * values) @ (v if shape else u).conj().T
@@ -167,7 +167,7 @@ def sylvester(a):
 def generalised(a):
     w, v = eigh(a)
     basis = v / jnp.sqrt(w)[None]
-    lowest = basis @ eigh(basis.T @ APART @ basis)[1][:, :2]
+    lowest = basis @ eigh(basis.T @ (APART + np.diag([0.0, 1, 4, 9])) @ basis)[1][:, :2]
     return read(lowest @ lowest.T)
 
 
