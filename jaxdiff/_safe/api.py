@@ -20,8 +20,8 @@ from jaxdiff._safe.determinants import determinants
 from jaxdiff._safe.facts import VARYING, Extent, Fact, of_constant, runs_once
 from jaxdiff._safe.frame import Frame, Settings
 from jaxdiff._safe.kinks import KinkBuilder
+from jaxdiff._safe.limits import take_limits
 from jaxdiff._safe.masks import ALL, NONE, Mask
-from jaxdiff._safe.rewrite import Rewriter
 from jaxdiff._safe.ties import ties
 from jaxdiff._safe.values import Values
 
@@ -80,8 +80,8 @@ def safe(fun: F, *, has_aux: bool = False, kinks: bool = True) -> F:
 
 @functools.cache
 def _builder(kinks: bool) -> type[Builder]:
-    class Repairs(KinkBuilder if kinks else Rewriter):  # type: ignore[misc]
-        passes = (determinants, ties)
+    class Repairs(KinkBuilder):
+        passes, flattens = (take_limits, determinants, ties), kinks
 
     return Repairs
 

@@ -11,7 +11,7 @@ from jaxdiff._core.compat import P
 from jaxdiff._core.flat import Builder
 from jaxdiff._core.ir import Node, Step, bind, made_by, on_demand
 from jaxdiff._core.primitives import Kind
-from jaxdiff._safe.cuts import nonzero
+from jaxdiff._safe.cuts import nonzero, reroute_p
 
 # Of non-negative operands, these are zero just where the operands that they take all are.
 _TOTALS = {
@@ -32,18 +32,36 @@ class Squares:
     def __init__(self, builder: Builder, varies: Callable[[Node], bool]) -> None:
         self._builder, self._varies = builder, varies
         self._steps: dict[Node, Step] = {}
-        self._positions: dict[Node, int] = {}
         self._witnesses: dict[Node, Node] = {}
 
     def __contains__(self, node: Node) -> bool:
         return node in self._steps
 
-    def visit(self, node: Node, alias: Node) -> None:
-        """Records `alias`, which has the value of `node`, if that is a sum of squares."""
+    def visit(self, node: Node) -> None:
+        """Records a node if it is a sum of squares."""
         step = node.step
         if step is not None and (base_of(step) is not None or self._extends(step)):
-            self._steps[alias] = step
-            self._positions[alias] = node.position
+            self._steps[node] = step
+
+    def is_under_root(self, node: Node) -> bool:
+        return node in self._witnesses
+
+    def frontier(self, node: Node) -> tuple[list[Node], list[Node]]:
+        """The arrays that are squared on the way to a sum, and the others that it is made from."""
+        bases, others, pending = {}, {}, [node]
+        for x in pending:
+            step = self._steps.get(x)
+            if step is None:
+                others[x] = None
+            elif base := base_of(step):
+                bases[base] = None
+                factors = (z for y in step.operands for z in (_weight(y, base) or y,))
+                others |= dict.fromkeys(
+                    z for z in factors if z is not base and not made_by(z, P.conj)
+                )
+            else:
+                pending += [z for z in step.operands if z not in pending]
+        return list(bases), [x for x in others if x not in bases]
 
     def witness(self, node: Node) -> Node:
         """Where some term of the sum is not zero, before any of them can underflow."""
@@ -53,6 +71,8 @@ class Squares:
         terms = [node for node in step.operands if node.is_inexact]
         if step.primitive is P.div:
             return step.operands[0] in self
+        if step.primitive is reroute_p:
+            return step.operands[1] in self
         if step.primitive in (P.add, P.add_any):  # Such as an epsilon, which leaves no kink.
             return any(x in self for x in terms) and all(
                 x in self or (not self._varies(x) and not x.scalar) for x in terms
@@ -72,7 +92,7 @@ class Squares:
             self._witnesses[node] = builder.call(nonzero, base)
         else:
             operands = [self._operand(step, x, base) for x in step.operands]
-            any_term = functools.partial(_any_term, step, self._positions[node])
+            any_term = functools.partial(_any_term, step, node.position)
             self._witnesses[node] = builder.call(any_term, *operands)
 
     def _operand(self, step: Step, node: Node, base: Node | None) -> Node:
@@ -143,8 +163,8 @@ def _any_term(step: Step, position: int, *operands: Any) -> Any:
         return lax.bitwise_or(*operands)
     if step.primitive in (P.mul, P.div, P.min):
         return lax.bitwise_and(*operands)
-    if step.primitive in (P.real, P.convert_element_type):
-        return operands[0]
+    if step.primitive in (P.real, P.convert_element_type, reroute_p):
+        return operands[-1]
     pairs = zip(step.operands, operands, strict=True)
     counts = [lax.convert_element_type(x, node.aval.dtype) for node, x in pairs]
     return nonzero(bind(step, counts)[position])

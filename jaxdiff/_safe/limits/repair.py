@@ -1,0 +1,187 @@
+"""Gives a value the derivatives of its polynomial, in the entries that are at the point."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+
+from jaxdiff._core.ir import Node
+from jaxdiff._inputs import working_dtype
+from jaxdiff._safe.cuts import reroute
+from jaxdiff._safe.limits import linear
+from jaxdiff._safe.limits.axes import View
+from jaxdiff._safe.limits.emit import Arrays, cast, emit, laid, placed
+from jaxdiff._safe.limits.forms import NARROW
+from jaxdiff._safe.limits.point import Point
+from jaxdiff._safe.limits.series import Names, Series, Tag
+from jaxdiff._safe.limits.verdict import AGREEMENT, Verdict
+from jaxdiff._safe.remainder import vanishing
+
+_ULPS = 32  # What a few operations may leave of terms that cancel.
+
+
+class Repair:
+    """The arrays of one point.
+
+    Args:
+        point: The point.
+        totals: The multiples of t that the program computes.
+        total: The first of them, as it was written.
+        blur: Within this distance, the program cannot tell t from zero.
+
+    Attributes:
+        names: The axes of t.
+    """
+
+    def __init__(
+        self, point: Point, totals: Mapping[View, float], total: View | None, blur: float
+    ) -> None:
+        algebra, locus = point.algebra, point.locus
+        self.point, self._total, self._blur = point, total, blur
+        self._dtype = working_dtype(jnp.finfo(locus.pivots[0][0].aval.dtype).dtype)
+        self._centre = algebra.constant(locus.target)
+        if locus.partner:
+            self._centre += locus.scale * algebra.leaf(*locus.partner)
+        if locus.unit == 1:
+            self._t = algebra.leaf(*locus.pivots[0]) - self._centre
+        elif totals:
+            self._t = next(algebra.leaf(*view) * (1 / c) for view, c in totals.items())
+        else:
+            squares = (linear.squares(algebra.leaf(*view), view) for view in locus.pivots)
+            self._t = functools.reduce(Series.__add__, squares)
+        self.names = tuple(sorted(self._t.sizes, reverse=True))
+
+    @functools.cached_property
+    def _place(self) -> list[Node]:
+        """The array of t, and the entries that are at the point."""
+        point, names = self.point, self.names
+
+        def find(arrays: Arrays) -> list[Any]:
+            t = arrays.of(self._t, names)
+            t = t.real if point.locus.unit == 2 else t
+            size, scale = abs(t), arrays.size(self._centre, names)
+            # A pivot that is computed lands on its target only up to rounding.
+            inside, arrays.t = size <= self._blur + 4 * point.algebra.eps * scale, (size, names)
+            for bound, term in {(a.key, b.key): (a, b) for a, b in point.widths}.values():
+                own = (*names, *sorted({*bound.sizes, *term.sizes} - {*names}))
+                is_in = abs(arrays.of(term, own)) <= 1.001 * arrays.size(bound, own)
+                is_in = is_in.any(range(len(names), len(own))) if own != names else is_in
+                if bound.number is None or len(next(iter(term.terms))) > 1:
+                    is_in &= size <= AGREEMENT * jnp.maximum(scale, 1)
+                inside |= is_in
+            return [t, inside]
+
+        return emit(point.builder, point.algebra, self._dtype, [], find)
+
+    def emit(
+        self, side: int, nodes: Sequence[Node], fun: Callable[..., Sequence[Any]]
+    ) -> list[Node]:
+        """Adds `fun(arrays, at, kink, *values)`.
+
+        `at` marks the entries at the point, and `kink` those whose squares have not just underflowed.
+        """
+        point, (t, at), squares = self.point, self._place, self.point.builder.squares
+        witness = (
+            [squares.witness(self._total[0])] if self._total and self._total[0] in squares else []
+        )
+
+        def traced(arrays: Arrays) -> Sequence[Any]:
+            values = arrays.values
+            arrays.t, kink = (values[t] if side > 0 else -values[t], self.names), values[at]
+            if witness and self._total:
+                kink &= ~(laid(values[witness[0]], self._total[1], self.names) & (values[t] == 0))
+            return fun(arrays, values[at], kink, *map(values.get, nodes))
+
+        return emit(point.builder, point.algebra, self._dtype, [t, at, *witness, *nodes], traced)
+
+    def repaired(self, view: View, verdict: Verdict, conditions: Sequence[Series]) -> Node:
+        """The view with the derivatives of its polynomial, where all `conditions` are zero.
+
+        Along the locus it keeps those that the program has. So where t never moves, as on the
+        diagonal of a matrix of pairs, a guard stands even if a parameter of zero hides its jump.
+        """
+        (node, names), forms, limit = view, self.point.forms, verdict.limit
+        jump = limit * 0.0 if verdict.value is None else verdict.value - limit
+        zeros = set[Node]().union(*(forms.sources(x) for x, _ in self.point.locus.pivots))
+        leaves = jump.leaves - {x for x, _ in filter(None, [self.point.locus.partner])}
+        frozen = {x for x in leaves if forms.vanishes(x, zeros)}
+        # If the jump depends on t in some other way, only a value that is not zero shows that
+        # there is none.
+        is_unclear = forms.leads_to(zeros, leaves - frozen)
+        if is_unclear and verdict.value and verdict.value.number == 0:
+            return node
+        moving, error = verdict.polynomial
+        fills = self.point.builder.repairs_values and verdict.value is None
+
+        def repair(arrays: Arrays, at: Any, kink: Any, y: Any) -> list[Any]:
+            value = arrays.of(moving + limit, names)
+            tests = [placed(kink if verdict.kinks else at, self.names, names)]
+            tests += self._tests(arrays, verdict, names, conditions, value)
+            if not verdict.agrees:
+                agrees = self._agrees(arrays, verdict, names, y)
+                tests.append(agrees | jnp.isnan(y) if fills else agrees)
+            if is_unclear:
+                tests.append(arrays.of(limit, names) != 0)
+            elif any(map(forms.varies, jump.leaves - frozen)):
+                value = value + arrays.holding(frozen).of(jump, names)
+            ok = jnp.broadcast_to(functools.reduce(operator.and_, tests), y.shape)
+            if error < math.inf:
+                value = value + self._remainder(arrays, names, ok, error)
+            value = jnp.broadcast_to(cast(value, y.dtype), y.shape)
+            return [
+                reroute(
+                    jnp.where(ok & jnp.isnan(y), value, y) if fills else y, jnp.where(ok, value, y)
+                )
+            ]
+
+        return self.emit(verdict.side, [node], repair)[0]
+
+    def _tests(
+        self,
+        arrays: Arrays,
+        verdict: Verdict,
+        names: Names,
+        conditions: Sequence[Series],
+        value: Any,
+    ) -> Iterator[Any]:
+        """Where the polynomial is that of the formula."""
+        algebra, limit = self.point.algebra, arrays.of(verdict.limit, names)
+        for c in conditions:
+            size = arrays.size(c, names)
+            yield abs(arrays.of(c, names)) - _ULPS * algebra.eps * (size + abs(limit)) <= 0
+            if any(map(self.point.forms.is_rough, c.leaves)):
+                yield size > 0
+        for terms, wanted in verdict.series.tagged(Tag.GIVEN):
+            yield arrays.of(Series(algebra, dict(terms)), names) == wanted
+        # Where another singularity meets this one, a coefficient is not finite.
+        parts = (verdict.limit + verdict.polynomial[0]).graded().values()
+        if arrays_of := [c for c in parts if c.lowest == 0 and c.number is None]:
+            yield jnp.isfinite(sum(arrays.of(c, names) for c in arrays_of))
+        if verdict.is_wide and verdict.limit.terms and not verdict.is_gentle:
+            # On the formula's own scale the band may not be narrow at all.
+            yield (abs(value - limit) <= 30 * AGREEMENT * abs(limit)) | (limit == 0)
+
+    def _agrees(self, arrays: Arrays, verdict: Verdict, names: Names, y: Any) -> Any:
+        limit = arrays.of(verdict.limit, names)
+        slack = _ULPS * self.point.algebra.eps * arrays.size(verdict.limit, names)
+        if verdict.is_singular:
+            slack += AGREEMENT * abs(limit)
+        if verdict.is_singular and (verdict.is_floored or verdict.value is None):
+            slopes = (
+                arrays.size(c, names) for grade, c in verdict.grades.items() if grade.power > 0
+            )
+            slack = jnp.where(limit == 0, NARROW * sum(slopes), slack)
+        return (
+            abs((y if verdict.value is None else arrays.of(verdict.value, names)) - limit) <= slack
+        )
+
+    def _remainder(self, arrays: Arrays, names: Names, ok: Any, error: float) -> Any:
+        t = jnp.broadcast_to(placed(*arrays.t, names), ok.shape)
+        if self.point.locus.unit == 1:
+            return vanishing(t, max(math.ceil(error), 1), ok)
+        # Only at zero itself is a sum of squares small of the second order.
+        at_zero = vanishing(t, max(int(error) // 2, 1), ok & (t == 0))
+        return at_zero + vanishing(t, max(int(error), 1), ok) if self.point.widths else at_zero

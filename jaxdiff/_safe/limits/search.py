@@ -1,0 +1,151 @@
+"""Finds the singular points of a program, one after the other, and repairs what follows each."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+import jax.numpy as jnp
+
+from jaxdiff._core.compat import P
+from jaxdiff._core.ir import Node, Step
+from jaxdiff._safe.kinks import KinkBuilder
+from jaxdiff._safe.limits import axes, sites
+from jaxdiff._safe.limits.axes import View
+from jaxdiff._safe.limits.forms import Forms, is_nan_test, name_of
+from jaxdiff._safe.limits.point import Point
+from jaxdiff._safe.limits.region import End, Region
+from jaxdiff._safe.limits.repair import Repair
+from jaxdiff._safe.limits.roots import Root, Roots
+from jaxdiff._safe.limits.series import Algebra, Series, Tag
+from jaxdiff._safe.limits.sites import Locus, Opener
+from jaxdiff._safe.rewrite import Rewriter
+
+_SPANS = (6, 10, 16)  # Each pole that cancels uses up an order.
+
+
+def take_limits(builder: Rewriter) -> None:
+    assert isinstance(builder, KinkBuilder)
+    _Search(builder).run()
+
+
+class _Search:
+    def __init__(self, builder: KinkBuilder) -> None:
+        self._builder, self._forms, self._resolved = builder, Forms(builder), set[Step]()
+        self._roots = builder.roots = Roots(self._forms, self._follow)
+        self._real: defaultdict[Node, list[Node]] = defaultdict(list)
+        for node, twin in builder.twins.items():
+            self._real[twin].append(node)
+
+    def run(self) -> None:
+        builder, forms, steps = self._builder, self._forms, self._builder.steps
+        tested = set(_tested_for_nan(steps))
+        groups = _by_locus(
+            opener
+            for step in steps
+            if any(x.is_array and (x.aval.dtype == bool or forms.varies(x)) for x in step.operands)
+            and builder.internal.isdisjoint(step.results)
+            for opener in sites.openers(forms, step, builder.repairs_values or step in tested)
+        )
+        first = defaultdict(list)
+        for group in groups:
+            first[group[0].result[0].step].append(group)
+        for step in steps:
+            self._roots.let_out(step)
+            for group in first[step]:
+                is_new = any(x.result[0].step not in self._resolved for x in group)
+                if is_new and not _is_lone_switch(group):
+                    self._settle(group)
+
+    def _follow(self, view: View, root: Root) -> None:
+        """Deals with a root that has come here from elsewhere."""
+        t = root.t, view[1]
+        self._settle([Opener(view, Locus((t,), 2, is_total=True), (t, 1.0))], root)
+
+    def _settle(self, openers: Sequence[Opener], root: Root | None = None) -> None:
+        builder, (start, locus, *_) = self._builder, openers[0]
+
+        def current(x: View) -> View:
+            return builder.current(x[0]), x[1]
+
+        pivots = tuple(map(current, locus.pivots))
+        locus = locus._replace(pivots=pivots, partner=locus.partner and current(locus.partner))
+        totals = {current(x.total[0]): x.total[1] for x in openers if x.total}
+        known = {view: functools.partial(Series.__mul__, other=c) for view, c in totals.items()}
+        known |= {start: functools.partial(root.series, start)} if root else {}
+        eps = float(jnp.finfo(pivots[0][0].aval.dtype).eps)
+        for span in _SPANS:
+            point = Point(self._forms, locus, Algebra(locus.unit, span, eps), known, self._resolved)
+            region = Region(point, [x.result for x in openers], self._real)
+            if all(end.verdict.series.error >= 2 + locus.unit for end in region.ends):
+                break
+        total = next((x.total[0] for x in openers if x.total), None)
+        repair = Repair(point, totals, total, max(x.blur for x in openers))
+        self._close(repair, region.ends, root, total)
+        if any(end.verdict.has_doubtful_pole for end in region.ends):
+            for group in _by_locus(y for x in openers for y in sites.by_factor(self._forms, x)):
+                self._settle(group)
+
+    def _close(
+        self, repair: Repair, ends: Sequence[End], root: Root | None, total: View | None
+    ) -> None:
+        builder, onward = self._builder, []
+        # Kinks that part ways may cancel later, so they all take one side.
+        is_shared = sum(end.verdict.has_kink for end in ends) > 1
+        for end in ends:
+            node, verdict = end.view[0], end.verdict
+            users = builder.users(node) if end.users is None else end.users
+            if is_shared and verdict.has_kink:
+                new = repair.repaired(end.view, verdict, []) if verdict.own_notes else node
+            elif verdict.is_needed and verdict.agrees is not False and not self._is_term(end):
+                conditions = verdict.conditions(builder.flattens)
+                new = node if conditions is None else repair.repaired(end.view, verdict, conditions)
+            else:
+                new = node
+            if verdict.kinks and builder.flattens and total:
+                new, carry_on = self._roots.let_go(repair, end, new, root or total)
+                onward.append(carry_on)
+            if new is not node:
+                builder.replace(node, new, users)
+        for carry_on in onward:
+            carry_on()
+
+    def _is_term(self, end: End) -> bool:
+        """Whether it is the square of a steep root, and a norm must go on seeing that."""
+        series = end.verdict.series
+        is_steep = any(
+            s.primitive in (P.sqrt, P.pow, P.cbrt) for s in series.tagged(Tag.SINGULAR) if s
+        )
+        return (
+            is_steep
+            and series.algebra.unit == 1
+            and self._builder.squares.is_under_root(end.view[0])
+        )
+
+
+def _by_locus(openers: Iterable[Opener]) -> list[list[Opener]]:
+    groups = defaultdict(list)
+    for opener in openers:
+        groups[opener.locus].append(opener)
+    return list(groups.values())
+
+
+def _is_lone_switch(openers: Sequence[Opener]) -> bool:
+    """Whether JAX's derivative is that of one side, with no singularity that it could hide."""
+    ((node, _), locus, *_), *others = openers
+    assert node.step is not None
+    name, is_round = name_of(node.step), locus.partner or locus.target in (-1, 0, 1)
+    return (
+        not others
+        and locus.unit == 1
+        and (name == "abs" or (name in sites.ONE_SIDED and not is_round))
+    )
+
+
+def _tested_for_nan(steps: Sequence[Step]) -> Iterator[Step]:
+    """The steps shortly before a test for NaN, as in `nan_to_num`."""
+    level = set(filter(is_nan_test, steps))
+    for _ in range(12):
+        level = {
+            x.step for step in level for x in step.operands if x.step and axes.labels_of(x.step)
+        }
+        yield from level
