@@ -137,7 +137,8 @@ class Builder:
         for inner, inputs, positions, outputs in parts:
             imported = range(len(operands), len(operands) + len(inner._imports))
             operands += inner._imports
-            bodies.append(Body(inner.finish(inputs, outputs), [*positions, *imported]))
+            with step.adapter(Control).inside(step):
+                bodies.append(Body(inner.finish(inputs, outputs), [*positions, *imported]))
         n = len(step.layout.bodies)
         new = step.copy(operands, Layout(bodies[:n], bodies[n:], step.layout.carry, rows))
         new.is_altered = len(operands) > len(step.operands) or any(

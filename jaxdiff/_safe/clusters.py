@@ -79,7 +79,7 @@ def held_still(
 
     def follow(a: jax.Array, noise: jax.Array, values: jax.Array, *sides: jax.Array) -> Factors:
         spectrum = Spectrum(values, noise, noise < 0, noise)
-        rule = moving_eigenpairs if len(sides) == 1 else moving_triple
+        rule: Any = moving_eigenpairs if len(sides) == 1 else moving_triple
         m, motion = rule(len(values), False, a, *sides, spectrum)
         motions = (motion,) if len(sides) == 1 else motion
         if guard:
@@ -103,7 +103,7 @@ def tied_pairs(factors: Factors, noise: jax.Array) -> list[jax.Array]:
     """Which gaps are within the `noise` of their values. A negative noise makes no ties."""
     distinct = lax.broadcast_to_rank(~jnp.eye(noise.shape[-1], dtype=bool), noise.ndim + 1)
     widths = [_columns(noise) + _rows(noise)] * 2 + [_columns(noise)]
-    counts = [distinct, distinct | jnp.iscomplexobj(factors[1]), True]
+    counts: list[Any] = [distinct, distinct | jnp.iscomplexobj(factors[1]), True]
     triples = zip(gaps(factors[0], factors), widths, counts, strict=False)
     return [(jnp.abs(gap) <= width) & count for gap, width, count in triples]
 

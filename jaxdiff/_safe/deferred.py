@@ -134,9 +134,7 @@ def _deferred_jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any
 
     needed = primals[0]
     if params["beyond_first"]:
-        needed &= functools.reduce(
-            jnp.logical_or, map(is_perturbed, compress(primals, moving)), False
-        )
+        needed &= jnp.array([is_perturbed(x) for x in compress(primals, moving)]).any()
         params["beyond_first"] = False
     own = frozenset(compress(range(params["arity"]), moving[1:]))
     taken = taken._replace(moved=(*taken.moved, own)) if own else taken

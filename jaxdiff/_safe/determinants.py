@@ -22,6 +22,8 @@ from jaxdiff.linalg._algebra import adjoint, on_finite, product
 from jaxdiff.linalg._svd_rule import sorted_svd
 from jaxdiff.linalg._ties import resolution
 
+_NAMES = ("_det", "_det_2x2", "_det_3x3")
+
 
 def determinants(builder: Rewriter) -> None:
     for step in () if builder.in_rule else builder.steps:
@@ -37,7 +39,7 @@ def determinants(builder: Rewriter) -> None:
 
 
 def _is_determinant(step: Step) -> bool:
-    if not isinstance(step.control, Custom) or step.control.function(step)[0] != "_det":
+    if not isinstance(step.control, Custom) or step.control.function(step)[0] not in _NAMES:
         return False
     shape = step.operands[0].shape
     is_static = not any(map(jax.export.is_symbolic_dim, shape))
@@ -56,7 +58,8 @@ def _is_singular(a: jax.Array) -> jax.Array:
 
 
 def _repaired(plain: jax.Array, singular: jax.Array, a: jax.Array) -> jax.Array:
-    return handover(plain, *deferred(_expansions, [jax.typeof(plain)], singular, a), singular)
+    (expanded,) = deferred(_expansions, [jax.typeof(plain)], singular, a)
+    return handover(plain, expanded, singular)
 
 
 def _expansions(taken: Taken, singular: jax.Array, a: jax.Array) -> Sequence[jax.Array]:

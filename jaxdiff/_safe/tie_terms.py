@@ -49,7 +49,7 @@ class Sequel(NamedTuple):
     Attributes:
         fun: From the factors and then other arrays to a list of arrays.
         avals: The types of its results.
-        count: The number of factors.
+        arity: The number of factors.
         reads_vectors: Whether `fun` reads more than the values.
         varying: Which of the other arrays can have derivatives.
         beside: How many of them, the first, are factors of other decompositions.
@@ -59,7 +59,7 @@ class Sequel(NamedTuple):
 
     fun: Callable[..., list[jax.Array]]
     avals: Sequence[Any]
-    count: int
+    arity: int
     reads_vectors: bool
     varying: Sequence[bool]
     beside: int
@@ -71,7 +71,7 @@ class Sequel(NamedTuple):
 
         Gaps in the band are ties if the code is smooth across them.
         """
-        factors, others = rest[: self.count], rest[self.count :]
+        factors, others = rest[: self.arity], rest[self.arity :]
         narrow, wide = noises(a, factors)
         is_smooth = not taken.has_failed and self._is_smooth(factors, others, narrow, wide)
         noise = jnp.where(is_smooth, wide, -1 if self.is_ours else narrow)
@@ -101,9 +101,9 @@ class Sequel(NamedTuple):
         self, taken: Taken, held: jax.Array, a: jax.Array, noise: jax.Array, *rest: jax.Array
     ) -> Arrays:
         """Zeros, whose derivatives are what those of `fun` lack, or NaN where that is unknown."""
-        split = self.count + len(self.varying)
-        factors, others, live = rest[: self.count], rest[self.count : split], rest[split:]
-        first, order = 2 + self.count, len(taken.moved)
+        split = self.arity + len(self.varying)
+        factors, others, live = rest[: self.arity], rest[self.arity : split], rest[split:]
+        first, order = 2 + self.arity, len(taken.moved)
         moving = [any(first + i in moved for moved in taken.moved) for i in range(len(others))]
         in_matrix = sum(0 in moved for moved in taken.moved)
         terms: Arrays = list(map(ad.zeros_like_aval, self.avals))
@@ -111,7 +111,7 @@ class Sequel(NamedTuple):
             return terms
         # The limit is exact along any path of the other arrays, unless those lack such terms too.
         is_linear = in_matrix == 1 and (order == 1 or not any(moving[: self.beside]))
-        change, fixed, wrong = _change(a, held), lax.stop_gradient(others), live
+        change, fixed, wrong = _change(a, held), lax.stop_gradient(others), list(live)
         if not taken.has_failed:
             clusters, at = Clusters(factors, noise), others if is_linear and order > 1 else fixed
             terms = self._limits(factors, at, clusters, change, is_linear)

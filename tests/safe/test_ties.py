@@ -278,9 +278,9 @@ def test_our_op_keeps_what_it_has_alone():
         return read(v @ v.T)
 
     assert_exact(span, [TIED], "r")
-    scaled = lambda t: read(of_matrix(jnp.sin, t * TIED, jd.linalg.eigh))  # noqa: E731
+    scaled = lambda t: read(of_matrix(jnp.sin, t**3 * TIED, jd.linalg.eigh))  # noqa: E731
     found = jax.jit(derivative(jd.safe(scaled), "ff"))(1.0)
-    np.testing.assert_allclose(found, differences(lambda t: scaled(1 + t), 2), rtol=1e-7)
+    np.testing.assert_allclose(found, differences(lambda t: scaled(1 + t), 2, 1e-3), rtol=1e-6)
 
 
 @slow
@@ -351,7 +351,8 @@ def test_a_rule_with_a_decomposition_stays_linear_in_its_tangent():
 def test_code_that_has_only_a_first_derivative_still_runs():
     sine = jax.custom_jvp(jnp.sin)
     sine.defjvps(lambda t, _, x: t * jax.pure_callback(np.cos, x, x, vmap_method="sequential"))
-    assert_refused(lambda a: read(of_matrix(sine, a)), "r")
+    assert_exact(lambda a: read(of_matrix(sine, a)), [TIED], "r")
+    assert_refused(lambda a: read(sine(of_matrix(jnp.exp, a))), "r")
 
 
 def test_a_program_without_a_decomposition_has_no_branch():
