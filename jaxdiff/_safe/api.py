@@ -81,7 +81,7 @@ def safe(fun: F, *, has_aux: bool = False, kinks: bool = True) -> F:
 @functools.cache
 def _builder(kinks: bool) -> type[Builder]:
     class Repairs(KinkBuilder):
-        passes, flattens = (take_limits, determinants, ties), kinks
+        passes, flattens = (take_limits, ties, determinants), kinks
 
     return Repairs
 

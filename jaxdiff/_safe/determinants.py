@@ -27,11 +27,8 @@ _NAMES = ("_det", "_det_2x2", "_det_3x3")
 
 def determinants(builder: Rewriter) -> None:
     for step in () if builder.in_rule else builder.steps:
-        if (
-            _is_determinant(step)
-            and builder.varies(a := step.operands[0])
-            and not is_repaired(builder, a)
-        ):
+        a = step.operands[0] if _is_determinant(step) else None
+        if a is not None and builder.varies(a) and not is_repaired(builder, a):
             singular = builder.call(_is_singular, a)
             stopped = builder.call(lambda a, s: handover(a, lax.stop_gradient(a), s), a, singular)
             (old,), (plain,) = step.results, builder.add(step, [stopped])

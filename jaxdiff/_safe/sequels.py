@@ -151,6 +151,7 @@ def with_free_vectors(builder: Rewriter, found: Sequence[Decomposition]) -> list
 
     Such a matrix depends on that basis, and only its own decomposition can undo that.
     """
+    # For each value, the axes that run along the values or the vectors of a decomposition.
     axes = {x: {len(x.shape) - 1 - (i == 2)} for d in found for i, x in enumerate(d.factors)}
     for step in builder.steps:
         if step.record.axes and not step.control and any(x in axes for x in step.operands):
@@ -159,9 +160,7 @@ def with_free_vectors(builder: Rewriter, found: Sequence[Decomposition]) -> list
             for y, labels in zip(step.results, step.labels[1], strict=True):
                 axes.setdefault(y, {i for i, label in enumerate(labels) if label in free})
     chosen = [
-        d
-        for d in found
-        if axes.get(d.operand, set()) & {len(d.operand.shape) - 1, len(d.operand.shape) - 2}
+        d for d in found if any(i >= len(d.operand.shape) - 2 for i in axes.get(d.operand, ()))
     ]
     # In a chain of them, each sequel would hold all the rest.
     kept: list[Decomposition] = []

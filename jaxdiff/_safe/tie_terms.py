@@ -124,6 +124,7 @@ class Sequel(NamedTuple):
             unknown = 0 * _total(jnp.where(held[..., None, None], found[1], 0))
         else:
             unknown = _total(vanishing(change, 1, held[..., None, None] & anywhere))
+        # This passes the refusal on to derivatives that mix a held matrix with anything else.
         for x in [a, *compress(others, moving)] if order > 1 else []:
             unknown *= jnp.exp(_total(reroute(jnp.zeros_like(x), x))).astype(unknown.dtype)
         unknown = guarded(_Insistence(), unknown, anywhere, unknown)
@@ -247,6 +248,7 @@ class Sequel(NamedTuple):
             paths += [(directions[3], 1.0)]
         moving = [x and self.reads_vectors for x in self.varying]
 
+        # Rows 0 and 3 are quotients, 1 and 4 the limits that match them, and the rest are scales.
         is_level, has_no_torque, has_limit = [], [], []
         found = self._slopes(factors, others, moving, directions, paths, 1)
         for (slope, *_), (spread, *moved) in compress(found, self.judged):
@@ -259,6 +261,7 @@ class Sequel(NamedTuple):
                     _peak(moved[0][3]) <= 32 * width * _peak(moved[0][5:], spread[3:]),
                 ]
                 has_limit += [_peak(spread[3]) > width * _peak(spread[5:])]
+        # Unequal slopes cost the Hessian, which is no loss if a limit has cost it already.
         return _all(has_no_torque) & (_all(is_level) | ~_all([~x for x in has_limit]))
 
 

@@ -19,6 +19,7 @@ from jaxdiff._safe.clusters import Factors, is_crowded
 from jaxdiff._safe.custom import FACTS, has_users_rule
 from jaxdiff._safe.cuts import reroute
 from jaxdiff._safe.deferred import deferred, handover
+from jaxdiff._safe.determinants import determinants
 from jaxdiff._safe.facts import FIXED, VARYING
 from jaxdiff._safe.frame import Frame, Settings
 from jaxdiff._safe.masks import ALL
@@ -38,7 +39,9 @@ def ties(builder: Rewriter) -> None:
 
 
 class _Tied(Rewriter):
-    passes = (ties,)
+    """The builder of a sequel, which may hold a decomposition or a determinant of its own."""
+
+    passes = (ties, determinants)
 
 
 def _repair_all(

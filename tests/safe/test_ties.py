@@ -176,6 +176,11 @@ def two_calls(a):
     return read((u * jnp.sin(jnp.linalg.svdvals(a))[None]) @ vh)
 
 
+def nearest_rotation(a):
+    u, _, vh = svd(a)
+    return read(u.at[:, -1].multiply(jnp.sign(jnp.linalg.det(u @ vh))) @ vh)
+
+
 def thermal(a):
     return read(of_matrix(lambda w: jax.nn.softmax(jnp.full(4, a[0, 1] + 1) * w), a))
 
@@ -196,7 +201,10 @@ PROGRAMS = {
     "ours twice": lambda a: read(
         of_matrix(jnp.sin, a, lambda a: (jd.linalg.eigh(a)[0], jd.linalg.eigh(a)[1]))
     ),
-    **{f.__name__: f for f in (sylvester, generalised, two_calls, thermal, masked)},
+    **{
+        f.__name__: f
+        for f in (sylvester, generalised, two_calls, nearest_rotation, thermal, masked)
+    },
 }
 
 
