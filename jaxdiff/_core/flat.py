@@ -35,10 +35,16 @@ class Builder:
 
     Args:
         parent: The builder of the program around this one.
+
+    Attributes:
+        in_rule: Whether values may be tangents, in which the program must stay linear.
+        main: How many outputs come before the auxiliary ones, if there are such.
     """
 
     def __init__(self, parent: "Builder | None" = None) -> None:
         self._parent = parent
+        self.in_rule: bool = parent is not None and parent.in_rule
+        self.main: int | None = None
         self._steps: list[Step] = []
         self._shared: dict[Any, list[Node]] = {}
         self._constants: dict[Any, Node] = {}
@@ -116,6 +122,7 @@ class Builder:
             i not in step.layout.carry and not self.varies(operands[i]) for i in body.positions
         )
         inner._fixed.update(compress(inputs, fixed))
+        inner.in_rule |= step.primitive is compat.P.custom_linear_solve
         return inner, inputs
 
     def assemble(
@@ -130,7 +137,8 @@ class Builder:
         for inner, inputs, positions, outputs in parts:
             imported = range(len(operands), len(operands) + len(inner._imports))
             operands += inner._imports
-            bodies.append(Body(inner.finish(inputs, outputs), [*positions, *imported]))
+            with step.adapter(Control).inside(step):
+                bodies.append(Body(inner.finish(inputs, outputs), [*positions, *imported]))
         n = len(step.layout.bodies)
         new = step.copy(operands, Layout(bodies[:n], bodies[n:], step.layout.carry, rows))
         new.is_altered = len(operands) > len(step.operands) or any(
