@@ -566,6 +566,8 @@ SLICING = {
 OPERATORS = ("add", "divide", "matmul", "multiply", "power", "subtract", "true_divide")
 # The name of the `jit` that `jnp.hypot` is.
 HYPOT = "hypot"
+# The names of entrywise functions with rules: x log y, log(eˣ + eʸ), and log Φ(x).
+XLOGY, LOGADDEXP, LOG_NDTR = ("xlogy", "xlog1py"), ("logaddexp", "logaddexp2"), "log_ndtr"
 # The name that a function made by `jax.custom_gradient` has.
 CUSTOM_GRADIENT = "wrapped_fun"
 

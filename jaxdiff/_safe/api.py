@@ -5,12 +5,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxdiff._core import compat, control
 from jaxdiff._core.depth import within_recursion_limit
-from jaxdiff._core.flat import Builder, TooLarge
-from jaxdiff._core.ir import Node, Program, all_steps
+from jaxdiff._core.flat import TooLarge
+from jaxdiff._core.ir import Node, Program, all_steps, is_inexact
 from jaxdiff._core.key import TraceCache, key_of
 from jaxdiff._core.refs import can_discharge, without_refs
 from jaxdiff._safe import loops, products, solves  # noqa: F401  They fill in `RULES`.
@@ -18,15 +19,18 @@ from jaxdiff._safe.custom import FACTS, has_users_rule
 from jaxdiff._safe.cuts import is_perturbed, reroute
 from jaxdiff._safe.facts import VARYING, Extent, Fact, of_constant, runs_once
 from jaxdiff._safe.frame import Frame, Settings
+from jaxdiff._safe.infinities import mark
 from jaxdiff._safe.kinks import KinkBuilder
 from jaxdiff._safe.masks import ALL, NONE, Mask
+from jaxdiff._safe.overflows import absorb
 from jaxdiff._safe.rewrite import Rewriter
 from jaxdiff._safe.values import Values
+from jaxdiff._safe.weights import repair_products
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def safe(fun: F, *, has_aux: bool = False, kinks: bool = True) -> F:
+def safe(fun: F, *, has_aux: bool = False, kinks: bool = True, values: bool = False) -> F:
     """Returns `fun` with the same values, and with discarded entries cut out of its derivatives.
 
     An entry that cannot reach the output, because a `where`, a mask, a clip, a maximum or an index
@@ -40,6 +44,8 @@ def safe(fun: F, *, has_aux: bool = False, kinks: bool = True) -> F:
             That part keeps its values and plain JAX's derivatives.
         kinks: Whether the root of a sum of squares that are all zero has zero derivatives.
             The square of such a root keeps its true Hessian.
+        values: Whether to repair values too, so that a NaN or an infinity times a weight of zero
+            is 0. NumPy arrays of floats then reach `fun` as JAX arrays.
 
     Examples:
         >>> def loss(x):
@@ -53,12 +59,15 @@ def safe(fun: F, *, has_aux: bool = False, kinks: bool = True) -> F:
             f"safe: expected a function, got {type(fun).__name__}. "
             "Write `jd.safe(loss)(x)`, not `jd.safe(loss(x))`."
         )
-    for name, flag in (("has_aux", has_aux), ("kinks", kinks)):
+    for name, flag in (("has_aux", has_aux), ("kinks", kinks), ("values", values)):
         if not isinstance(flag, bool):
             raise TypeError(f"safe: `{name}` must be True or False, got {flag!r}.")
 
     @functools.wraps(fun, updated=())
     def safe_fun(*args: Any, **kwargs: Any) -> Any:
+        if values:  # NumPy would multiply them before JAX sees them.
+            args, kwargs = jax.tree.map(_for_jax, (args, kwargs))
+
         def call() -> Any:
             result = fun(*args, **kwargs)
             if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
@@ -68,23 +77,29 @@ def safe(fun: F, *, has_aux: bool = False, kinks: bool = True) -> F:
                 )
             return result
 
-        if not compat.is_transforming():
+        if not values and not compat.is_transforming():
             return call()
         with within_recursion_limit("safe"):
-            return _repaired(call, has_aux, _builder(kinks))
+            return _repaired(call, has_aux, _builder(kinks, values))
 
     return cast(F, safe_fun)
 
 
+def _for_jax(x: Any) -> Any:
+    is_float = isinstance(x, np.ndarray | np.generic) and is_inexact(x)
+    return jnp.asarray(x) if is_float else x
+
+
 @functools.cache
-def _builder(kinks: bool) -> type[Builder]:
+def _builder(kinks: bool, values: bool) -> type[Rewriter]:
     class Repairs(KinkBuilder if kinks else Rewriter):  # type: ignore[misc]
         passes = ()
+        repairs_values = values
 
     return Repairs
 
 
-def _repaired(call: Callable[[], Any], has_aux: bool, builder: type[Builder]) -> Any:
+def _repaired(call: Callable[[], Any], has_aux: bool, builder: type[Rewriter]) -> Any:
     seen: dict[str, Any] = {}
 
     def flat() -> list[Any]:
@@ -130,7 +145,7 @@ def _run(
     program: Program,
     facts: Sequence[Fact],
     is_main: Sequence[bool],
-    builder: type[Builder],
+    builder: type[Rewriter],
     *inputs: Any,
 ) -> list[Any]:
     try:
@@ -139,6 +154,10 @@ def _run(
         raise ValueError(f"safe: {error}") from None
     if can_discharge(flat):
         return _run_on_values(program, facts, is_main, builder, inputs)
+    if builder.repairs_values:
+        repair_products(flat, facts)
+    absorb(flat, facts)
+    mark(flat, facts, program, builder.repairs_values)
 
     active = [
         Mask.later((), functools.partial(is_perturbed, x))
@@ -163,7 +182,7 @@ def _run_on_values(
     program: Program,
     facts: Sequence[Fact],
     is_main: Sequence[bool],
-    builder: type[Builder],
+    builder: type[Rewriter],
     inputs: Sequence[Any],
 ) -> list[Any]:
     """Reads the refs, repairs a program that has none, and writes back those that it changes."""

@@ -21,6 +21,7 @@ from jaxdiff._safe import rewrap
 from jaxdiff._safe.crossing import Packed, unpack
 from jaxdiff._safe.facts import VARYING, Extent, Fact, Facts, runs_once
 from jaxdiff._safe.frame import RULES, Flow, Frame, Rule, Settings
+from jaxdiff._safe.infinities import mark
 from jaxdiff._safe.kinks import flat_at_kinks
 from jaxdiff._safe.masks import ALL, NONE, Mask
 from jaxdiff._safe.values import Later, apply
@@ -116,6 +117,8 @@ def _frame(
     builder = settings.builder if runs_users_code(step) else Builder
     if builder not in program.memo:
         flat = builder().flatten(program, captured_by(step))
+        if builder is not Builder:
+            mark(flat, [VARYING] * len(flat.inputs), program)
         program.memo[builder] = flat, has_users_rule(flat)
     flat, is_exact = program.memo[builder]
     settings = dataclasses.replace(settings, facts=analysis, exact_rules=is_exact)

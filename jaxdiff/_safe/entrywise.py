@@ -15,6 +15,7 @@ from jaxdiff._core.primitives import Kind, Linear
 from jaxdiff._safe.cuts import reroute_p
 from jaxdiff._safe.frame import RULES, Flow, Frame, Rule
 from jaxdiff._safe.kinks import flat_at_kinks
+from jaxdiff._safe.marks import hold_p
 from jaxdiff._safe.masks import ALL, NONE, Mask, union
 from jaxdiff._safe.squares import is_variance, unmoved
 from jaxdiff._safe.values import apply
@@ -63,7 +64,7 @@ class Entrywise(Rule):
 
 
 class Product(Entrywise):
-    """A product with a mask or a tangent discards the other factor where that is zero."""
+    """A product with a mask, a weight or a tangent discards the other factor where that is zero."""
 
     def used(self, frame: Frame, step: Step) -> Sequence[Mask]:
         x, y = step.operands
@@ -135,6 +136,20 @@ class Reroute(Entrywise):
 
     def used(self, frame: Frame, step: Step) -> Sequence[Mask]:
         return [ALL if frame.facts[step.results[0]].is_tangent else NONE, ALL]
+
+
+class Hold(Entrywise):
+    """Discards its first operand where that is a constant. The others only say where."""
+
+    def used(self, frame: Frame, step: Step) -> Sequence[Mask]:
+        _, where, *causes = step.operands
+        held = frame.support(where) if frame.knows(*step.operands) else NONE
+        return [union([~held, *map(frame.active, causes)]), *[NONE] * len(step.operands[1:])]
+
+    def backward(self, frame: Frame, step: Step, results: Sequence[Mask]) -> Flow:
+        x, moving = step.operands[0], self.used(frame, step)[0]
+        flow = super().backward(frame, step, results)
+        return flow._replace(run=lambda operands: [frame.cut(x, operands[0], moving)])
 
 
 class Identity(Rule):
@@ -214,5 +229,5 @@ def _expanded(x: Any, step: Step) -> Any:
 
 _ENTRYWISE = Entrywise()
 RULES.update({Kind.ENTRYWISE: _ENTRYWISE, Kind.IDENTITY: Identity(), reroute_p: Reroute()})
-RULES.update({P.mul: Product(), P.div: Product(), P.select_n: Select()})
+RULES.update({P.mul: Product(), P.div: Product(), P.select_n: Select(), hold_p: Hold()})
 RULES.update(dict.fromkeys((P.max, P.min, P.clamp), Extremum()))

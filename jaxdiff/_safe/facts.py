@@ -15,6 +15,7 @@ from jaxdiff._core.custom import Custom
 from jaxdiff._core.ir import Node, Program, Step, all_steps
 from jaxdiff._core.primitives import PRINTS, Kind, Linear
 from jaxdiff._safe.cuts import reroute_p
+from jaxdiff._safe.marks import hold_p, weight_p
 
 
 class Extent(enum.IntEnum):
@@ -32,7 +33,7 @@ class Fact(NamedTuple):
     Attributes:
         extent: Which entries are active. An entry that is not has zero derivatives; in a tangent,
             it is zero itself.
-        is_mask: Whether it is a boolean mask, perhaps converted or scaled.
+        is_mask: Whether it is a boolean mask or is marked as a weight, perhaps converted or scaled.
         is_zero: Whether it is the constant zero.
         is_tangent: Whether it depends on the tangents or cotangents that a custom rule was given.
         is_nonlinear: Whether a nonlinear step leads to it, which a dead entry might spoil.
@@ -64,15 +65,12 @@ FIXED, VARYING = Fact(), Fact(Extent.FULL)
 def of_constant(value: object, node: Node) -> Fact:
     if not node.is_array or (node.is_inexact and isinstance(value, jax.core.Tracer)):
         return VARYING
-    return Fact(is_mask=node.aval.dtype == bool or _is_host_mask(value), is_zero=node.scalar == 0)
+    return Fact(is_mask=node.aval.dtype == bool, is_zero=node.scalar == 0)
 
 
-def _is_host_mask(value: object) -> bool:
-    """NumPy converts a mask before JAX sees it, so a constant of zeros and ones counts as one."""
-    if not isinstance(value, np.ndarray) or value.size < 2 or value.dtype.kind not in "iuf":
-        return False
-    value = np.asarray(value)
-    return value.flat[0] in (0, 1) and bool(((value == 0) | (value == 1)).all())
+def is_flat(step: Step) -> bool:
+    """Whether a step's results are constant nearby. The zero of `sign` is a single point."""
+    return step.record.flat and step.primitive is not P.sign
 
 
 def runs_once(step: Step) -> bool:
@@ -124,7 +122,7 @@ class Facts(Analysis[Fact]):
         is_tangent = any(x.is_tangent for x in operands)
         if self._in_forward_rule and any(map(_may_be_seed, step.operands, operands)):
             is_tangent |= compat.is_backward(step.source_info)
-        varies = not step.record.flat and any(x.varies for x in operands)
+        varies = not is_flat(step) and any(x.varies for x in operands)
         nonlinear = any(x.is_nonlinear for x in operands)
         if step.eqn.effects and runs_once(step):
             results = [Fact(Extent.FULL, is_tangent=is_tangent)] * len(step.results)
@@ -205,6 +203,8 @@ def _typed(node: Node, fact: Fact) -> Fact:
 def _is_mask(step: Step, operands: Sequence[Fact]) -> bool:
     """Whether the result is zero wherever some boolean mask is False."""
     primitive = step.primitive
+    if primitive is weight_p:
+        return operands[0].is_mask or operands[0].extent is not Extent.FULL
     if primitive is P.mul:
         return operands[0].is_mask or operands[1].is_mask
     if primitive is P.sub:
@@ -221,6 +221,8 @@ def _activity(step: Step, operands: Sequence[Fact], is_mask: bool) -> Extent:
     extents = [x.extent for x, node in zip(operands, step.operands, strict=True) if node.is_inexact]
     if step.primitive is reroute_p:
         return extents[1] or Extent.PARTIAL
+    if step.primitive is hold_p:
+        return extents[0] if Extent.FULL in extents[1:] else Extent.PARTIAL
     if record.kind is Kind.PRODUCT and record.linear is Linear.EACH:
         pairs = zip(extents, operands[1::-1], strict=True)
         is_whole = any(e in (Extent.UNIFORM, Extent.FULL) and not x.is_mask for e, x in pairs)

@@ -12,6 +12,7 @@ values, and their inactive entries are set to zero outright.
 """
 
 import dataclasses
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -24,8 +25,9 @@ from jaxdiff._core.compat import P
 from jaxdiff._core.flat import Builder
 from jaxdiff._core.ir import Body, Node, Program, Step, on_demand
 from jaxdiff._core.primitives import Kind, Linear
-from jaxdiff._safe.cuts import cut, filled, nonzero
+from jaxdiff._safe.cuts import cut, filled, nonzero, perturbed_p
 from jaxdiff._safe.facts import Extent, Fact, Facts, runs_once
+from jaxdiff._safe.marks import weight_p
 from jaxdiff._safe.masks import ALL, NONE, Mask, union
 from jaxdiff._safe.values import Later, Values, apply
 
@@ -194,6 +196,9 @@ class Frame:
         self._tests: dict[Any, Mask] = {}
         self._cut: dict[tuple[Node, Mask], Any] = {}
         self._unsettled: set[Node] = set()  # Their inactive entries may have NaN tangents.
+        for step in program.steps:
+            if step.primitive is perturbed_p:  # A repair within this one asks about its inputs.
+                self.values.given[step.results[0]] = Later(functools.partial(self._moves, step))
 
     def seen(self, step: Step) -> list[Fact]:
         """The facts of a step's operands, as its programs see them in any turn."""
@@ -293,6 +298,10 @@ class Frame:
             self._cut[node, mask] = self.cut(node, value, mask)
         return self._cut[node, mask]
 
+    def _moves(self, step: Step) -> Any:
+        active = self.active(step.operands[0])
+        return np.True_ if active.dims else active.along(()).reshape(())
+
     def _settled(self, node: Node, mask: Mask) -> Mask:
         return mask & self.active(node) if node in self._unsettled and mask != NONE else mask
 
@@ -353,7 +362,7 @@ class Frame:
             step.primitive is P.convert_element_type
         ):  # A number that becomes a boolean is a new mask.
             return () if is_boolean and step.operands[0].aval.dtype != bool else step.operands
-        is_same = step.primitive in (P.div, P.neg, P.copy, P.stop_gradient, P.reshape)
+        is_same = step.primitive in (P.div, P.neg, P.copy, P.stop_gradient, P.reshape, weight_p)
         return (
             step.operands[:1]
             if is_same or (step.record.moves and step.record.kind is Kind.BLOCK)
@@ -372,6 +381,9 @@ class Frame:
             support = Mask.of(np.asarray(node.constant) != 0)
         elif step is None or not masks:
             support = self.test("nonzero", nonzero, node)
+        elif step.primitive is weight_p:
+            (x,) = step.operands
+            support = masks[0] & (self.test("nonzero", nonzero, x) | self.active(x))
         elif step.primitive is P.not_:
             support = ~masks[0]
         elif step.record.kind in (Kind.BLOCK, Kind.SPARSE):

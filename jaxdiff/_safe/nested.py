@@ -36,14 +36,20 @@ def entering(frame: Frame, step: Step) -> list[Mask]:
 
 
 def _tangents(frame: Frame, step: Step) -> list[Mask]:
-    """The same for the tangents alone, which discard what they multiply where they are zero."""
+    """The same for tangents and data alone, which discard what they multiply by zero."""
     pairs = zip(step.operands, frame.seen(step), strict=True)
-    return [frame.active(x, f) if f.is_tangent else ALL if f.varies else NONE for x, f in pairs]
+    return [frame.active(x, f) if _discards(f) else ALL if f.varies else NONE for x, f in pairs]
+
+
+def _discards(fact: Fact) -> bool:
+    return fact.is_tangent or fact.extent is Extent.UNIFORM
 
 
 def tangent_spans(nodes: Sequence[Node], facts: Sequence[Fact]) -> list[Span]:
     pairs = zip(nodes, facts, strict=True)
-    return [whole_span(x, fact) if fact.is_tangent else fact.varies for x, fact in pairs]
+    return [
+        whole_span(x, f) if f.is_tangent else () if _discards(f) else f.varies for x, f in pairs
+    ]
 
 
 def leaving(inner: Frame, facts: Sequence[Fact]) -> list[Mask]:

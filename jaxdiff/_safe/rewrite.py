@@ -17,12 +17,14 @@ class Rewriter(Builder):
     A pass adds steps in any order, and may leave some unused.
 
     Attributes:
+        repairs_values: Whether a repair may change values as well as derivatives.
         inputs: The program's inputs, once the passes run.
         outputs: Its outputs, likewise.
         calls: Each library function that was inlined, with its operands and results.
     """
 
     passes: ClassVar[Sequence[Callable[["Rewriter"], None]]] = ()
+    repairs_values: ClassVar[bool] = False
 
     def __init__(self, parent: Builder | None = None) -> None:
         super().__init__(parent)

@@ -21,6 +21,7 @@ from jaxdiff._core.ir import Control, Node, Program, Step, bind, context_of, mad
 from jaxdiff._core.primitives import Kind
 from jaxdiff._safe import rewrap
 from jaxdiff._safe.cuts import nonzero, perturbed_p
+from jaxdiff._safe.marks import MARKS
 
 
 class Later(NamedTuple):
@@ -113,6 +114,8 @@ class _Silent:
 
 def apply(step: Step, operands: Sequence[Any]) -> list[Any]:
     """Applies a step as it is."""
+    if step.primitive in MARKS:
+        return [operands[0]]
     if isinstance(step.control, Custom):
         return rewrap.apply(step, operands)
     if step.primitive is P.mul and not compat.is_staging():

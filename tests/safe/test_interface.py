@@ -235,5 +235,7 @@ def test_bad_arguments():
         jd.safe(1.0)
     with pytest.raises(TypeError, match="`kinks` must be True or False"):
         jd.safe(loss, kinks="no")
+    with pytest.raises(TypeError, match="`values` must be True or False"):
+        jd.safe(loss, values=1)
     with pytest.raises(TypeError, match="must return a pair"):
         jd.safe(loss, has_aux=True)(X)
