@@ -155,7 +155,7 @@ def _run(
     if can_discharge(flat):
         return _run_on_values(program, facts, is_main, builder, inputs)
     if builder.repairs_values:
-        repair_products(flat, facts)
+        repair_products(flat, facts, program)
     absorb(flat, facts)
     mark(flat, facts, program, builder.repairs_values)
 

@@ -224,7 +224,7 @@ def _activity(step: Step, operands: Sequence[Fact], is_mask: bool) -> Extent:
     if step.primitive is hold_p:
         return extents[0] if Extent.FULL in extents[1:] else Extent.PARTIAL
     if record.kind is Kind.PRODUCT and record.linear is Linear.EACH:
-        pairs = zip(extents, operands[1::-1], strict=True)
+        pairs = zip((x.extent for x in operands[:2]), operands[1::-1], strict=True)
         is_whole = any(e in (Extent.UNIFORM, Extent.FULL) and not x.is_mask for e, x in pairs)
         return Extent.FULL if is_whole else Extent.PARTIAL
     if record.kind in (Kind.OPAQUE, Kind.PRODUCT, Kind.IDENTITY) or step.primitive is P.scatter_mul:

@@ -7,7 +7,7 @@ has a cost, so a step is marked only if what comes before and after it makes tha
 
 import functools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -18,11 +18,11 @@ from jaxdiff._core import compat
 from jaxdiff._core.compat import P
 from jaxdiff._core.custom import Custom, runs_users_code
 from jaxdiff._core.flat import Builder
-from jaxdiff._core.ir import Node, Program, Step, all_steps, made_by
+from jaxdiff._core.ir import Node, Program, Step, made_by
 from jaxdiff._core.primitives import Kind, Linear
 from jaxdiff._safe.cuts import nonzero, reroute_p
 from jaxdiff._safe.facts import Fact
-from jaxdiff._safe.marks import edit, hold, is_open, no_weight, weight
+from jaxdiff._safe.marks import edit, equations, hold, is_open, no_weight, weight
 from jaxdiff._safe.traits import (
     EXPONENTIALS,
     LOGARITHMS,
@@ -37,7 +37,8 @@ from jaxdiff._safe.traits import (
 )
 
 _SUMS = (P.add, P.add_any, P.sub)
-_ENOUGH = Odds.LOW + Odds.HIGH
+_ABSORBING = (P.mul, P.div, P.pow, P.igamma, P.igammac)
+_ENOUGH = Odds.LOW + Odds.HIGH  # Of the odds from before a step and those from after it.
 
 
 class Need(NamedTuple):
@@ -81,7 +82,7 @@ class _Marker:
         self, flat: Program, facts: Sequence[Fact], source: Program, everywhere: bool
     ) -> None:
         self._traits, self._everywhere = Traits(flat, facts), everywhere
-        self._inputs, self._source = set(flat.inputs), source
+        self._inputs, self._written = set(flat.inputs), equations(source)
         self._needs: defaultdict[Node, Need] = defaultdict(Need)
         self._sweep(flat)
 
@@ -103,14 +104,14 @@ class _Marker:
             held = builder.call(lambda x: hold(x, jnp.isinf(x)), node)
         elif step is not None and _name(step) in compat.XLOGY:
             held = self._without_counts(builder, step)
+        elif step is not None and step.primitive is P.reduce_sum and need.inactive is Odds.HIGH:
+            if traits[node].infinite:
+                sum_of = functools.partial(_held_by_term, step.params["axes"])
+                held = builder.call(sum_of, node, step.operands[0])
         elif step is not None:
             for x in self._infinite(step, need):
                 held = builder.call(_held_by_infinity, held, x)
         return traits.alias(held, node)
-
-    @functools.cached_property
-    def _written(self) -> set[int]:
-        return {id(step.eqn) for step in all_steps(self._source)}
 
     def _is_weight(self, step: Step, i: int, x: Node, other: Node) -> bool:
         """Whether operand `i` may be an inactive zero, and it matters what that multiplies."""
@@ -119,7 +120,8 @@ class _Marker:
         if not theirs.movers or x is other:
             return False
         if zeros is not Odds.HIGH and not theirs.moves_without(own):
-            return False
+            is_guarded = step.primitive is P.mul and bool(made_by(x, P.select_n))
+            return is_guarded and theirs.slope is Slope.ALONE
         # A matrix or a numerator is seldom a mask, so it is not searched for the sake of a NaN.
         is_vector = step.primitive is P.mul or (
             step.primitive is P.dot_general and set(step.labels[0][i]) <= set(step.labels[0][1 - i])
@@ -127,19 +129,23 @@ class _Marker:
         least = Slope.WITH_VALUE if is_vector else Slope.ALONE
         return (bool(zeros) or theirs.slope >= least) and _has_unknown_zeros(x)
 
-    def _infinite(self, step: Step, need: Need) -> list[Node]:
+    def _infinite(self, step: Step, need: Need) -> Iterator[Node]:
         """The operands whose infinities may have to make a step's result a constant."""
-        if step.primitive in (*_SUMS, P.mul, P.div, P.pow, P.igamma, P.igammac):
-            pairs = [step.operands, step.operands[::-1]]
-            operands = [x for x, other in pairs if self._traits[other].movers and x is not other]
-        else:
-            operands = step.operands if step.primitive in EXPONENTIALS else []
-        odds = need.inactive if step.primitive in _SUMS else need.absorbed
-        if step.primitive in TAILS:
-            odds = Odds.HIGH
-        elif step.primitive in EXPONENTIALS and odds:
-            odds = max(odds, Odds.FAIR)
-        return [x for x in operands if x.is_inexact and odds + self._traits[x].infinite >= _ENOUGH]
+        if step.primitive not in (*_SUMS, *_ABSORBING, *EXPONENTIALS):
+            return
+        for x, other in dict.fromkeys(zip(step.operands, step.operands[::-1], strict=True)):
+            own, odds = self._traits[x], need.absorbed
+            if step.primitive in EXPONENTIALS:
+                odds = odds and max(odds, Odds.FAIR)
+            elif x is other or not self._traits[other].movers:
+                continue
+            elif step.primitive in TAILS:
+                odds = Odds.HIGH
+            elif step.primitive in _SUMS:  # Its tangent is finite if the other term's is.
+                is_steep = other.step and is_singular(other.step) and not own.is_differentiated
+                odds = odds if is_steep else need.inactive
+            if x.is_inexact and odds + own.infinite >= _ENOUGH:
+                yield x
 
     def _without_counts(self, builder: Builder, step: Step) -> Node:
         """The result of `xlogy`, whose rule divides 0 by 0 where x and y vanish."""
@@ -195,7 +201,7 @@ def _passed(step: Step, i: int, need: Need) -> Need:
     if is_passive(step):
         picks = record.picks or record.kind is Kind.CHOICE
         if not (picks or record.moves or record.kind is Kind.ENTRYWISE):
-            return Need(zeros=zeros)
+            return need._replace(spoils=False) if need.inactive is Odds.HIGH else Need(zeros=zeros)
         return Need(*need[:2], Odds.NONE if primitive is P.sub else zeros, spoils and not picks)
     is_log_sum = name in compat.LOGADDEXP and all(x.scalar is None for x in step.operands)
     if primitive in (*TAILS, P.cumlogsumexp) or name == compat.LOG_NDTR or (is_log_sum and odds):
@@ -206,7 +212,7 @@ def _passed(step: Step, i: int, need: Need) -> Need:
     if primitive in (*EXPONENTIALS, *SIGMOIDS) or name in compat.LOGADDEXP:
         return Need(Odds.FAIR, odds if name else Odds.NONE)
     if primitive in LOGARITHMS:
-        return Need(odds, odds, Odds.HIGH if odds else Odds.LOW)
+        return Need(min(odds, Odds.FAIR), min(odds, Odds.FAIR), Odds.HIGH if odds else Odds.LOW)
     if primitive is not P.pow and denominator(step) == i:
         return Need(Odds.LOW, Odds.LOW)
     is_product = primitive in (P.mul, P.div)
@@ -238,3 +244,8 @@ def _has_unknown_zeros(node: Node) -> bool:
 
 def _held_by_infinity(result: Any, operand: Any) -> Any:
     return hold(result, lax.bitwise_and(jnp.isinf(operand), lax.eq(result, result)), operand)
+
+
+def _held_by_term(axes: Sequence[int], total: Any, terms: Any) -> Any:
+    """The least term is inactive just where all that are minus infinity are."""
+    return hold(total, total == -np.inf, lax.reduce_min(terms, axes))

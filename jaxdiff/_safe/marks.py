@@ -8,7 +8,7 @@ from jax.extend.core import Primitive
 
 from jaxdiff._core import control
 from jaxdiff._core.flat import Builder
-from jaxdiff._core.ir import Control, Node, Program, Step
+from jaxdiff._core.ir import Control, Node, Program, Step, all_steps
 from jaxdiff._core.primitives import RECORDS, Kind, Linear, Record, entrywise
 from jaxdiff._safe.cuts import reroute
 
@@ -46,6 +46,11 @@ def times_zero(x: Any) -> Any:
 def is_open(step: Step) -> bool:
     """Whether a step has flat bodies of its own, whose derivatives are the step's."""
     return isinstance(step.control, control.Call | control.Cond | control.Loop)
+
+
+def equations(program: Program) -> set[int]:
+    """The ids of a program's equations, which tell its own steps from those that a repair adds."""
+    return {id(step.eqn) for step in all_steps(program)}
 
 
 class _Editor(Builder):

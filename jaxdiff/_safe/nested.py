@@ -182,13 +182,16 @@ class ShardMapRule(CallRule):
         adapter, (body,) = step.adapter(control.ShardMap), step.layout.bodies
 
         def on_shards(use: Callable[[Frame, list[Mask]], Any], operands: Any, specs: Any) -> Any:
-            live = Packed(results, step.results)
+            pairs = zip(step.operands, frame.seen(step), strict=True)
+            data = [frame.active(x) if f.extent <= Extent.UNIFORM else ALL for x, f in pairs]
+            given, n = Packed([*results, *data], [*step.results, *step.operands]), len(results)
 
             def local(inputs: list[Any], arrays: Any) -> Any:
-                return use(frame.enter(step, body, inputs), unpack(arrays, live.spans))
+                masks = unpack(arrays, given.spans)
+                return use(frame.enter(step, body, inputs, body.select(masks[n:])), masks[:n])
 
-            own = list(map(_spec, live.spans, step.params["out_specs"]))
-            return adapter.map(step, local, operands, live.arrays, own, specs)
+            own = list(map(_spec, given.spans, [*step.params["out_specs"], *adapter.specs(step)]))
+            return adapter.map(step, local, operands, given.arrays, own, specs)
 
         def run(operands: Sequence[Any]) -> list[Any]:
             return on_shards(Frame.run, operands, list(step.params["out_specs"]))

@@ -5,6 +5,7 @@ to zero. The true slope is tiny but not zero, so nothing is discarded: it is wri
 the logarithm of either still has a slope that is not finite.
 """
 
+import enum
 import functools
 import math
 from collections.abc import Sequence
@@ -39,28 +40,37 @@ def absorb(flat: Program, facts: Sequence[Fact]) -> None:
     edit(flat, _Overflows(traits).before, functools.partial(_saturated, traits))
 
 
+class _Form(enum.IntEnum):
+    """What has become of an exponential."""
+
+    SCALE = 0  # If many entries share it, it is a parameter and is not expected to overflow.
+    SUM = 1
+    LOGARITHM = 2
+
+
 class _Overflows:
     """Follows each exponential through the entrywise steps that keep its overflow infinite."""
 
     def __init__(self, traits: Traits) -> None:
         self._traits = traits
-        self._is_logged: dict[Node, bool] = {}  # For each such node, whether a log shrank it.
+        self._forms: dict[Node, _Form] = {}
         self._shadows: dict[Node, tuple[Node, Node]] = {}
 
     def before(self, builder: Builder, step: Step) -> None:
         if len(step.results) != 1 or not _is_real(step.results[0]):
             return
-        i = 0 if step.primitive in _LEVEL else denominator(step)
-        x = None if i is None else step.operands[i]
-        # Against the logarithm of the largest float, no power is small enough.
-        if x in self._is_logged and (step.primitive in _LEVEL or not self._is_logged[x]):
-            assert i is not None
-            step.operands[i] = self._traits.alias(self._absorbed(builder, step, i), x)
-        if _grows(step) and self._traits[step.results[0]].movers:
-            self._is_logged[step.results[0]] = False
-        elif terms := self._terms(step.results[0]):
-            is_log = step.primitive in LOGARITHMS
-            self._is_logged[step.results[0]] = is_log or any(self._is_logged[x] for x in terms)
+        (y,), i = step.results, 0 if step.primitive in _LEVEL else denominator(step)
+        if i is not None and (form := self._forms.get(x := step.operands[i])) is not None:
+            # Against the logarithm of the largest float, no power is small enough.
+            is_level = step.primitive in _LEVEL or form is not _Form.LOGARITHM
+            if is_level and (form is not _Form.SCALE or x.shape == y.shape):
+                step.operands[i] = self._traits.alias(self._absorbed(builder, step, i), x)
+        if _grows(step) and self._traits[y].movers:
+            self._forms[y] = _Form.SCALE if step.primitive is P.exp else _Form.SUM
+        elif terms := self._terms(y):
+            own = _Form.SUM if step.primitive in (P.add, P.sub) else _Form.SCALE
+            own = _Form.LOGARITHM if step.primitive in LOGARITHMS else own
+            self._forms[y] = max(own, *(self._forms[x] for x in terms))
 
     def _terms(self, node: Node) -> list[Node]:
         """The operands whose overflow makes `node` infinite too."""
@@ -69,7 +79,7 @@ class _Overflows:
             return []
         is_first = step.primitive in (P.div, *LOGARITHMS) or (exponent(step) or 0) > 0
         operands = step.operands if step.primitive in _POLYNOMIAL else step.operands[:is_first]
-        return [x for x in operands if x in self._is_logged]
+        return [x for x in operands if x in self._forms]
 
     def _absorbed(self, builder: Builder, step: Step, i: int) -> Node:
         """Operand `i`, but flat where the step gives the same for its least possible size."""

@@ -110,6 +110,8 @@ class Traits(Analysis[Trait]):
             odds = max(odds, Odds.FAIR)
         elif step.primitive in (*SIGMOIDS, *TAILS) or step.record.kind is Kind.PRODUCT:
             odds = Odds.NONE
+        elif step.primitive is P.reduce_sum:
+            odds = min(odds, Odds.LOW)
         return [
             Trait(movers, origins, slope, odds)
             if y.is_inexact or not y.is_array

@@ -2,8 +2,8 @@
 
 A zero is no weight if it may have caused the other factor's infinity, as in `x * (1 / x)`. So it
 counts only if it comes from a value that has no origin in common with the other factor, such as a
-mask, or from an input while no step on the way to the other factor has left the finite numbers.
-None of that depends on what is being differentiated.
+mask, or from an input from which no step has made the other factor non-finite. None of that
+depends on what is being differentiated.
 """
 
 import functools
@@ -19,30 +19,31 @@ from jaxdiff._core.ir import Node, Program, Step, bind, on_demand
 from jaxdiff._core.primitives import Kind, Linear
 from jaxdiff._safe.cuts import reroute
 from jaxdiff._safe.facts import Fact
-from jaxdiff._safe.marks import edit, is_open
+from jaxdiff._safe.marks import edit, equations
 from jaxdiff._safe.traits import Traits, is_passive
 
 _MASKED = -1e4  # A score that is added or selected masks if it is no greater.
 _FURTHEST = 24  # How many steps may lie between a mask and its weight.
 
 
-def repair_products(flat: Program, facts: Sequence[Fact]) -> None:
-    """Gives each product in a flat program its repaired value. Its derivatives stay."""
-    edit(flat, after=_Products(flat, facts).after)
+def repair_products(flat: Program, facts: Sequence[Fact], source: Program) -> None:
+    """Repairs the value of each product that a flat program has from its `source`."""
+    edit(flat, after=_Products(flat, facts, source).after)
 
 
 class _Products:
-    def __init__(self, flat: Program, facts: Sequence[Fact]) -> None:
+    def __init__(self, flat: Program, facts: Sequence[Fact], source: Program) -> None:
+        self._written = equations(source)
         self._traits, self._inputs = Traits(flat, facts), set(flat.inputs)
         self._originals: dict[Node, Node] = {}
-        self._failures: dict[Node, Node | None] = {}
+        self._failures: dict[int, dict[Node, Node]] = {}
 
     def after(self, builder: Builder, node: Node) -> Node:
         step = node.step
         if step is None or step.record.linear is not Linear.EACH or not node.is_inexact:
             return node
         x, y, *rest = step.operands
-        if x is y or x.scalar or y.scalar:
+        if x is y or x.scalar or y.scalar or id(step.eqn) not in self._written:
             return node
         zeros = [self._zeros(builder, x, y), self._zeros(builder, y, x)]
         new = builder.call(functools.partial(_repaired, step), node, *zeros, x, y, *rest)
@@ -54,7 +55,6 @@ class _Products:
         origins = self._traits[other].origins
         if not self._traits[x].origins & origins:
             return builder.call(lambda x: x == 0, x)
-        failure = on_demand(other, self._failures, self._terms, lambda y: self._fail(builder, y))
 
         @functools.cache
         def masked(node: Node, is_score: bool, depth: int) -> Node:
@@ -67,33 +67,47 @@ class _Products:
                 is_score |= step.primitive is P.exp
                 found = {x: masked(x, is_score, depth + 1) for x in sources}
                 if step.record.moves:
-                    return builder.add(step, [found.get(x, x) for x in step.operands])[
-                        node.position
-                    ]
+                    moved = builder.add(step, [found.get(x, x) for x in step.operands])
+                    return moved[node.position]
                 return builder.call(_either, node, *found.values())
-            if step is not None and not is_passive(step):
+            if step is not None and not (is_passive(step) and _has_only_inputs(step)):
                 return builder.call(_either, node)
-            return builder.call(test, node, *[failure] if failure else [])
+            failed = self._failed(builder, other, self._traits[node].origins)
+            return builder.call(test, node, failed)
 
         return builder.call(lambda x, m: (x == 0) & (m == 1), x, masked(x, False, 0))
 
-    def _terms(self, node: Node) -> list[Node]:
-        step = self._originals.get(node, node).step
-        return [] if step is None else [x for x in step.operands if x.is_inexact]
+    def _failed(self, builder: Builder, node: Node, origins: int) -> Node:
+        """The entries of `node` that a step on values with these origins has made non-finite."""
+        known = self._failures.setdefault(origins, {})
 
-    def _fail(self, builder: Builder, node: Node) -> None:
-        """Finds whether some step up to `node` may have made a NaN or an infinity of its own."""
-        step, terms = self._originals.get(node, node).step, self._terms(node)
-        flags = [flag for x in terms if (flag := self._failures[x]) is not None]
-        if step is None:  # What comes into a loop or a branch may have been made anywhere.
+        def terms(node: Node) -> list[Node]:
+            step = self._originals.get(node, node).step
+            is_linked = self._traits[node].origins & origins
+            return [x for x in step.operands if x.is_inexact] if step and is_linked else []
+
+        def find(node: Node) -> None:
+            step, xs = self._originals.get(node, node).step, terms(node)
             is_data = node in self._inputs or node.constant is not None
-            flags += [] if is_data else [builder.call(_is_new_failure, node)]
-        elif not is_passive(step) and step.record.kind is not Kind.PRODUCT:
-            is_alike = not is_open(step) and all(x.shape in ((), node.shape) for x in terms)
-            known = terms if is_alike or step.record.kind is Kind.ENTRYWISE else []
-            flags.append(builder.call(_is_new_failure, node, *known))
-        either = functools.partial(builder.call, lax.bitwise_or)
-        self._failures[node] = functools.reduce(either, dict.fromkeys(flags)) if flags else None
+            if is_data or not self._traits[node].origins & origins:
+                known[node] = builder.call(lambda x: lax.full_like(x, False, bool), node)
+            elif step is None or not xs or not _is_plain(step):  # Any entry may have.
+                known[node] = builder.call(lambda x: ~jnp.isfinite(x), node)
+            else:
+                failed = functools.partial(_failed, step.record.kind is Kind.ENTRYWISE)
+                known[node] = builder.call(failed, node, *xs, *(known[x] for x in xs))
+
+        return on_demand(node, known, terms, find)
+
+
+def _is_plain(step: Step) -> bool:
+    return (
+        step.record.kind is Kind.ENTRYWISE or step.record.linear is Linear.EACH or is_passive(step)
+    )
+
+
+def _has_only_inputs(step: Step) -> bool:
+    return all(x.step is None or x.scalar is not None for x in step.operands)
 
 
 def _sources(step: Step, is_score: bool) -> list[Node]:
@@ -106,9 +120,9 @@ def _sources(step: Step, is_score: bool) -> list[Node]:
     return operands[: primitive in ((P.div, P.sub) if is_score else (P.div, P.neg, P.exp))]
 
 
-def _masks(is_score: bool, x: Any, failure: Any = False) -> Any:
+def _masks(is_score: bool, x: Any, failed: Any = False) -> Any:
     found = x.real <= _MASKED if is_score else x == 0
-    return (found & jnp.logical_not(failure)).astype(x.dtype)
+    return (found & ~jnp.any(failed)).astype(x.dtype)
 
 
 def _either(like: Any, *found: Any) -> Any:
@@ -116,9 +130,13 @@ def _either(like: Any, *found: Any) -> Any:
     return flags.astype(like.dtype)
 
 
-def _is_new_failure(result: Any, *operands: Any) -> Any:
-    finite = map(jnp.isfinite, operands)
-    return functools.reduce(lax.bitwise_and, finite, ~jnp.isfinite(result)).any()
+def _failed(is_entrywise: bool, result: Any, *arrays: Any) -> Any:
+    """Where a result is not finite though its operands are, or because one of them failed."""
+    n = len(arrays) // 2
+    flags = [*(~jnp.isfinite(x) for x in arrays[:n]), *arrays[n:]]
+    flags = flags if is_entrywise else [x.any() for x in flags]
+    is_given, is_inherited = (functools.reduce(lax.bitwise_or, xs) for xs in (flags[:n], flags[n:]))
+    return lax.bitwise_and(~jnp.isfinite(result), ~is_given | is_inherited)
 
 
 def _repaired(step: Step, product: Any, x_is_zero: Any, y_is_zero: Any, *operands: Any) -> Any:

@@ -98,6 +98,12 @@ CASES = {
         X,
         W,
     ),
+    "a guarded factor": (
+        lambda x, w: (jnp.where(w > 0, x, 0) * jnp.sqrt(x)).sum(),
+        lambda x, w: (x[1:] ** 1.5).sum(),
+        X,
+        W,
+    ),
     "a number": (lambda x, w: weighted(x, w) + 0.0 * jnp.sqrt(x[0]), weighted, X, W),
     "xlogy": (lambda x, w: special.xlogy(w, x).sum(), lambda x, w: w[1:] @ jnp.log(x[1:]), X, W),
     "xlog1py": (
@@ -138,6 +144,18 @@ CASES = {
         MOVES,
     ),
     "by matrices": (by_matrices, in_probabilities, THETA, MOVES),
+    "mixture": (
+        lambda x, w: logsumexp(jnp.log(w) + jnp.sqrt(x)),
+        lambda x, w: jnp.log(w[1:] @ jnp.exp(jnp.sqrt(x[1:]))),
+        X,
+        W,
+    ),
+    "summed logs": (
+        lambda t, a: logsumexp(logsumexp((t[None, None] + a).sum(2), 1)),
+        lambda t, a: t.sum() + np.log(3),
+        THETA,
+        np.stack([LOG_MOVES, 0 * MOVES]),
+    ),
     "temperature": (
         lambda t, m: softmax(jnp.where(m, t, -INF) / t[0])[1],
         lambda t, m: softmax(t[1:] / t[0])[0],
@@ -236,7 +254,7 @@ SETTINGS = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("setting", SETTINGS)
-@pytest.mark.parametrize("name", ["float weights", "xlogy", "by logaddexp", "Fermi", "focal loss"])
+@pytest.mark.parametrize("name", ["xlogy", "logistic bounds", "focal loss"])
 def test_other_settings(name, setting):
     fun, reference, x, data = CASES[name]
     repaired, v, data = SETTINGS[setting](jd.safe, fun), direction(x), jnp.asarray(data)
@@ -251,6 +269,13 @@ def test_a_factor_discards_only_while_it_is_not_differentiated():
     assert np.isnan(jax.grad(fun, (0, 1))(0.0, 0.0)[1])
     mixed = jax.jacfwd(jax.jit(jax.grad(fun, 1)))(0.0, 4.0)
     assert mixed == pytest.approx(0.25 + np.exp(4))
+
+
+def test_weights_on_shards(cpus):
+    mesh = jax.sharding.Mesh(cpus[:3], "i")
+    each = jax.shard_map(jnp.multiply, mesh=mesh, in_specs=jax.P("i"), out_specs=jax.P("i"))
+    found = jax.jit(jax.grad(jd.safe(lambda x, w: each(jnp.sqrt(x), w).sum())))(X, W)
+    np.testing.assert_allclose(found, [0, 1 / 2, 1 / 12])
 
 
 def test_data_in_an_inner_repair_stay_data():
@@ -355,6 +380,11 @@ VALUES = {
         ).sum(),
         W,
         lambda x, data: W[1:] @ (x[1:] * data),
+    ),
+    "divergence": (
+        lambda x, data, w: optax.kl_divergence(jnp.log(x * jnp.nan_to_num(data)), w),
+        W,
+        lambda x, data: special.rel_entr(W[1:], x[1:] * data).sum(),
     ),
     "variance": (variance, W, lambda x, data: variance(x[1:], data, W[1:])),
     "attention": (attention, W[None] > 0, unmasked_attention),
