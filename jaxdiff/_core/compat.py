@@ -566,8 +566,11 @@ SLICING = {
 OPERATORS = ("add", "divide", "matmul", "multiply", "power", "subtract", "true_divide")
 # The name of the `jit` that `jnp.hypot` is.
 HYPOT = "hypot"
-# The names of entrywise functions with rules: x log y, log(eˣ + eʸ), and log Φ(x).
-XLOGY, LOGADDEXP, LOG_NDTR = ("xlogy", "xlog1py"), ("logaddexp", "logaddexp2"), "log_ndtr"
+# The names of functions that have rules. Those with an underscore have none in JAX 0.10.
+XLOGY = ("xlogy", "xlog1py")
+LOG_SUM_EXP = ("logaddexp", "logaddexp2", "_logsumexp_impl")
+NORMAL_CDF = ("log_ndtr", "_log_ndtr", "_ndtr", "_std_cdf", "_std_pdf_or_logpdf")
+SOFTMAX = "_softmax"
 # The name that a function made by `jax.custom_gradient` has.
 CUSTOM_GRADIENT = "wrapped_fun"
 

@@ -16,9 +16,8 @@ from jax import lax
 
 from jaxdiff._core import compat
 from jaxdiff._core.compat import P
-from jaxdiff._core.custom import Custom, runs_users_code
 from jaxdiff._core.flat import Builder
-from jaxdiff._core.ir import Node, Program, Step, made_by
+from jaxdiff._core.ir import Node, Program, Step, all_steps, made_by
 from jaxdiff._core.primitives import Kind, Linear
 from jaxdiff._safe.cuts import nonzero, reroute_p
 from jaxdiff._safe.facts import Fact
@@ -26,6 +25,7 @@ from jaxdiff._safe.marks import edit, equations, hold, is_open, no_weight, weigh
 from jaxdiff._safe.traits import (
     EXPONENTIALS,
     LOGARITHMS,
+    MASKED_SCORE,
     SIGMOIDS,
     TAILS,
     Odds,
@@ -34,6 +34,7 @@ from jaxdiff._safe.traits import (
     denominator,
     is_passive,
     is_singular,
+    library_name,
 )
 
 _SUMS = (P.add, P.add_any, P.sub)
@@ -96,27 +97,32 @@ class _Marker:
                 step.operands[i] = self._traits.alias(builder.call(weight, x), x)
 
     def after(self, builder: Builder, node: Node) -> Node:
-        step, traits, held = node.step, self._traits, node
-        if not traits[node].movers or not node.is_inexact or node.aval.dtype.kind == "c":
+        if not self._traits[node].movers or not node.is_inexact or node.aval.dtype.kind == "c":
             return node
-        need = self._needs[node].net
-        if node in self._inputs and need.inactive is Odds.HIGH:
-            held = builder.call(lambda x: hold(x, jnp.isinf(x)), node)
-        elif step is not None and _name(step) in compat.XLOGY:
-            held = self._without_counts(builder, step)
-        elif step is not None and step.primitive is P.reduce_sum and need.inactive is Odds.HIGH:
-            if traits[node].infinite:
-                sum_of = functools.partial(_held_by_term, step.params["axes"])
-                held = builder.call(sum_of, node, step.operands[0])
-        elif step is not None:
-            for x in self._infinite(step, need):
-                held = builder.call(_held_by_infinity, held, x)
-        return traits.alias(held, node)
+        return self._traits.alias(self._held(builder, node, self._needs[node].net), node)
+
+    def _held(self, builder: Builder, node: Node, need: Need) -> Node:
+        step, is_expected = node.step, need.inactive is Odds.HIGH
+        if step is None:
+            is_held = is_expected and node in self._inputs
+            return builder.call(lambda x: hold(x, jnp.isinf(x)), node) if is_held else node
+        name = library_name(step)
+        if name in compat.XLOGY:
+            return self._without_counts(builder, step)
+        if name == compat.SOFTMAX and need.zeros and _is_aligned(step):
+            return builder.call(_held_by_score, node, step.operands[0])
+        if step.primitive is P.reduce_sum and is_expected and self._traits[node].infinite:
+            held = functools.partial(_held_by_term, step.params["axes"])
+            return builder.call(held, node, step.operands[0])
+        for x in self._infinite(step, need):
+            node = builder.call(_held_by_infinity, node, x)
+        return node
 
     def _is_weight(self, step: Step, i: int, x: Node, other: Node) -> bool:
         """Whether operand `i` may be an inactive zero, and it matters what that multiplies."""
         own, theirs = self._traits[x], self._traits[other]
-        zeros = Odds.HIGH if self._everywhere else self._needs[step.results[0]].zeros
+        is_any = self._everywhere and step.primitive is not P.div
+        zeros = Odds.HIGH if is_any else self._needs[step.results[0]].zeros
         if not theirs.movers or x is other:
             return False
         if zeros is not Odds.HIGH and not theirs.moves_without(own):
@@ -194,7 +200,7 @@ class _Marker:
 
 def _passed(step: Step, i: int, need: Need) -> Need:
     """The need of operand `i`, from that of a step's results."""
-    primitive, record, name = step.primitive, step.record, _name(step)
+    primitive, record, name = step.primitive, step.record, library_name(step)
     odds, _, zeros, spoils = need
     if record.kind is Kind.PRODUCT:
         return Need(zeros=zeros if zeros is Odds.HIGH else Odds.NONE, spoils=True)
@@ -203,13 +209,14 @@ def _passed(step: Step, i: int, need: Need) -> Need:
         if not (picks or record.moves or record.kind is Kind.ENTRYWISE):
             return need._replace(spoils=False) if need.inactive is Odds.HIGH else Need(zeros=zeros)
         return Need(*need[:2], Odds.NONE if primitive is P.sub else zeros, spoils and not picks)
-    is_log_sum = name in compat.LOGADDEXP and all(x.scalar is None for x in step.operands)
-    if primitive in (*TAILS, P.cumlogsumexp) or name == compat.LOG_NDTR or (is_log_sum and odds):
+    is_log_sum = name in compat.LOG_SUM_EXP and all(x.scalar is None for x in step.operands)
+    if primitive in (*TAILS, P.cumlogsumexp) or name in compat.NORMAL_CDF or (is_log_sum and odds):
         return Need(Odds.HIGH, Odds.HIGH)
-    if primitive in EXPONENTIALS and (odds or zeros is Odds.HIGH):
+    is_exponential = primitive in EXPONENTIALS or name == compat.SOFTMAX
+    if is_exponential and (odds or zeros is Odds.HIGH):
         odds = max(odds, Odds.FAIR, zeros)
         return Need(odds, odds)
-    if primitive in (*EXPONENTIALS, *SIGMOIDS) or name in compat.LOGADDEXP:
+    if is_exponential or primitive in SIGMOIDS or name in compat.LOG_SUM_EXP:
         return Need(Odds.FAIR, odds if name else Odds.NONE)
     if primitive in LOGARITHMS:
         return Need(min(odds, Odds.FAIR), min(odds, Odds.FAIR), Odds.HIGH if odds else Odds.LOW)
@@ -224,11 +231,10 @@ def _passed(step: Step, i: int, need: Need) -> Need:
     return Need(odds, odds, zeros, spoils and is_product)
 
 
-def _name(step: Step) -> str | None:
-    """The name of a library's function that has a rule."""
-    if not isinstance(step.control, Custom) or runs_users_code(step):
-        return None
-    return step.control.function(step)[0]
+def _is_aligned(step: Step) -> bool:
+    """Whether a function's result has the axes of its first operand, which `vmap` may change."""
+    is_moved = any(other.primitive is P.transpose for other in all_steps(step.body))
+    return not is_moved and step.operands[0].shape == step.results[0].shape
 
 
 def _has_unknown_zeros(node: Node) -> bool:
@@ -244,6 +250,10 @@ def _has_unknown_zeros(node: Node) -> bool:
 
 def _held_by_infinity(result: Any, operand: Any) -> Any:
     return hold(result, lax.bitwise_and(jnp.isinf(operand), lax.eq(result, result)), operand)
+
+
+def _held_by_score(weights: Any, scores: Any) -> Any:
+    return hold(weights, (weights == 0) & (scores <= MASKED_SCORE), scores)
 
 
 def _held_by_term(axes: Sequence[int], total: Any, terms: Any) -> Any:

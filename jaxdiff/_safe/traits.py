@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxdiff._core.analysis import Analysis, Recursive, finish
 from jaxdiff._core.compat import P
+from jaxdiff._core.custom import Custom
 from jaxdiff._core.ir import Node, Program, Step, all_steps
 from jaxdiff._core.primitives import Kind, Linear
 from jaxdiff._safe.facts import Extent, Fact, is_flat
@@ -19,6 +20,7 @@ LOGARITHMS = (P.log, P.log2, P.log1p, P.log2p1)
 EXPONENTIALS = (P.exp, P.exp2, P.expm1, P.exp2m1)
 SIGMOIDS = (P.logistic, P.tanh, P.atan)
 TAILS = (P.erf, P.erfc, P.igamma, P.igammac)
+MASKED_SCORE = -1e4  # What is no greater stands for minus infinity in a softmax.
 _SURE = 1  # The bit for all the inputs that are known to be differentiated.
 
 
@@ -140,6 +142,13 @@ class Traits(Analysis[Trait]):
 
 def _union(sets: Iterable[int]) -> int:
     return functools.reduce(operator.or_, sets, 0)
+
+
+def library_name(step: Step) -> str | None:
+    """The name of a library's function that has a rule."""
+    if not isinstance(step.control, Custom) or step.control.may_be_users(step):
+        return None
+    return step.control.function(step)[0]
 
 
 def is_passive(step: Step) -> bool:

@@ -13,6 +13,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
+from jaxdiff._core import compat
 from jaxdiff._core.compat import P
 from jaxdiff._core.flat import Builder
 from jaxdiff._core.ir import Node, Program, Step, bind, on_demand
@@ -20,9 +21,8 @@ from jaxdiff._core.primitives import Kind, Linear
 from jaxdiff._safe.cuts import reroute
 from jaxdiff._safe.facts import Fact
 from jaxdiff._safe.marks import edit, equations
-from jaxdiff._safe.traits import Traits, is_passive
+from jaxdiff._safe.traits import MASKED_SCORE, Traits, is_passive, library_name
 
-_MASKED = -1e4  # A score that is added or selected masks if it is no greater.
 _FURTHEST = 24  # How many steps may lie between a mask and its weight.
 
 
@@ -63,6 +63,11 @@ class _Products:
             step = node.step
             if not self._traits[node].origins & origins or (depth and node.scalar is not None):
                 return builder.call(test, node)
+            if step is not None and not is_score and library_name(step) == compat.SOFTMAX:
+                scores = builder.call(
+                    lambda m: m * MASKED_SCORE, masked(step.operands[0], True, depth + 1)
+                )
+                return builder.call(test, *builder.add(step, [scores, *step.operands[1:]]))
             if step is not None and depth < _FURTHEST and (sources := _sources(step, is_score)):
                 is_score |= step.primitive is P.exp
                 found = {x: masked(x, is_score, depth + 1) for x in sources}
@@ -121,7 +126,7 @@ def _sources(step: Step, is_score: bool) -> list[Node]:
 
 
 def _masks(is_score: bool, x: Any, failed: Any = False) -> Any:
-    found = x.real <= _MASKED if is_score else x == 0
+    found = x.real <= MASKED_SCORE if is_score else x == 0
     return (found & ~jnp.any(failed)).astype(x.dtype)
 
 
