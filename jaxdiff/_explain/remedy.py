@@ -49,7 +49,7 @@ def with_remedy(loss: Loss, faults: list[Finding]) -> list[Finding]:
             return found
         if not patched.isdisjoint(found.leaves):
             return dataclasses.replace(found, hint=_PATCHED)
-        if found.kind not in ("discarded_branch", "norm_at_zero", "custom_rule"):
+        if found.kind not in ("discarded_branch", "norm_at_zero", "custom_rule", "overflow"):
             found = as_discarded(found, "")
         by_safe = _REPAIRS.format("fun, has_aux=True" if loss.has_aux else "fun")
         by_hand = found.hint[0].lower() + found.hint[1:]

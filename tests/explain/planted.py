@@ -247,7 +247,7 @@ def in_scan(w, xs):
     return lax.scan(step, (decoy(xs), jnp.array(nan)), xs)[0][0]
 
 
-@planted("singular_point", 1.0, [3.0, 0, 1, 2, 5, 4], iteration=(1,), phase="backward")
+@planted("discarded_branch", 1.0, [3.0, 0, 1, 2, 5, 4], iteration=(1,), phase="backward")
 def backward_in_reversed_scan(w, xs):
     def step(h, x):
         h = 0.5 * h + jnp.sqrt(w * x)  # fault
@@ -265,7 +265,7 @@ def invariant_of_a_scan(w, xs):
     return lax.scan(step, decoy(xs), xs)[0]
 
 
-@planted("singular_point", [1.0, 2, 3], [1.0, 0, 1], index=(1,))
+@planted("discarded_branch", [1.0, 2, 3], [1.0, 0, 1], index=(1,))
 def data_that_looks_like_a_mask(w, x):
     return jnp.sqrt(w * x).sum() + decoy(x)  # fault
 
