@@ -36,14 +36,20 @@ def entering(frame: Frame, step: Step) -> list[Mask]:
 
 
 def _tangents(frame: Frame, step: Step) -> list[Mask]:
-    """The same for the tangents alone, which discard what they multiply where they are zero."""
+    """The same for tangents and data alone, which discard what they multiply by zero."""
     pairs = zip(step.operands, frame.seen(step), strict=True)
-    return [frame.active(x, f) if f.is_tangent else ALL if f.varies else NONE for x, f in pairs]
+    return [frame.active(x, f) if _discards(f) else ALL if f.varies else NONE for x, f in pairs]
+
+
+def _discards(fact: Fact) -> bool:
+    return fact.is_tangent or fact.extent is Extent.UNIFORM
 
 
 def tangent_spans(nodes: Sequence[Node], facts: Sequence[Fact]) -> list[Span]:
     pairs = zip(nodes, facts, strict=True)
-    return [whole_span(x, fact) if fact.is_tangent else fact.varies for x, fact in pairs]
+    return [
+        whole_span(x, f) if f.is_tangent else () if _discards(f) else f.varies for x, f in pairs
+    ]
 
 
 def leaving(inner: Frame, facts: Sequence[Fact]) -> list[Mask]:
@@ -176,13 +182,16 @@ class ShardMapRule(CallRule):
         adapter, (body,) = step.adapter(control.ShardMap), step.layout.bodies
 
         def on_shards(use: Callable[[Frame, list[Mask]], Any], operands: Any, specs: Any) -> Any:
-            live = Packed(results, step.results)
+            pairs = zip(step.operands, frame.seen(step), strict=True)
+            data = [frame.active(x) if f.extent <= Extent.UNIFORM else ALL for x, f in pairs]
+            given, n = Packed([*results, *data], [*step.results, *step.operands]), len(results)
 
             def local(inputs: list[Any], arrays: Any) -> Any:
-                return use(frame.enter(step, body, inputs), unpack(arrays, live.spans))
+                masks = unpack(arrays, given.spans)
+                return use(frame.enter(step, body, inputs, body.select(masks[n:])), masks[:n])
 
-            own = list(map(_spec, live.spans, step.params["out_specs"]))
-            return adapter.map(step, local, operands, live.arrays, own, specs)
+            own = list(map(_spec, given.spans, [*step.params["out_specs"], *adapter.specs(step)]))
+            return adapter.map(step, local, operands, given.arrays, own, specs)
 
         def run(operands: Sequence[Any]) -> list[Any]:
             return on_shards(Frame.run, operands, list(step.params["out_specs"]))
