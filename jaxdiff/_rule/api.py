@@ -16,8 +16,8 @@ from jaxdiff._rule.traced import Rule, is_mutable
 T = TypeVar("T")
 
 
-def set_formula(op: "custom_vjp[T]", choose: Callable[..., Callable[..., T] | None]) -> None:
-    """Tells `safe` what an op computes. `choose` takes the static arguments, its result the rest."""
+def set_formula(op: "custom_vjp[Any]", choose: Callable[..., Callable[..., Any] | None]) -> None:
+    """Tells `safe` what an op computes: `choose(*static_arguments)(*other_arguments)`."""
     op._formula = choose
 
 

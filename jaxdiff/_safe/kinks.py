@@ -35,10 +35,10 @@ class KinkBuilder(Rewriter):
         twins: For a value whose code is careful, or branches, a node with its plain formula.
         virtual: The nodes of those formulas, which the program does not use.
         internal: The nodes of the careful code.
+        roots: Takes the roots that other programs pass in, once the passes have run.
     """
 
     flattens: ClassVar[bool] = True
-    repairs_values: ClassVar[bool] = False
 
     def __init__(self, parent: Builder | None = None) -> None:
         super().__init__(parent)
@@ -48,9 +48,7 @@ class KinkBuilder(Rewriter):
         self.internal: set[Node] = set()
         self._rooted: set[Node] = set()  # What a kink leads to, short of a product of matrices.
         self._is_spelling = False
-        self.roots: Any = (
-            None  # Takes the roots that other programs pass in, once the passes have run.
-        )
+        self.roots: Any = None
 
     def apply(self, step: Step, operands: list[Node]) -> list[Node]:
         results = self.add(step, operands)
@@ -85,7 +83,7 @@ class KinkBuilder(Rewriter):
         (own, _), (kept,) = step.labels
 
         def formula(x: Any, y: Any) -> list[Any]:
-            terms = lax.transpose(x * y, sorted(range(len(own)), key=own.__getitem__))
+            terms = lax.transpose(x * y, [own.index(label) for label in range(len(own))])
             return [terms.sum(range(len(kept), len(own))).astype(node.aval.dtype)]
 
         total = self._traced(formula, operands)[0]

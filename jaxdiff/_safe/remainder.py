@@ -18,8 +18,8 @@ vanishing_p = Primitive("jaxdiff_vanishing")
 def vanishing(x: Any, order: int, where: Any) -> Any:
     """An unknown multiple of xᵒʳᵈᵉʳ, for an `x` that is zero in `where`.
 
-    Its value and its lower derivatives are zero. From this order on they are NaN in `where`, unless a
-    tangent leaves `x` at zero or the result goes unused.
+    Its value and its lower derivatives are zero. From this order on they are NaN in `where`,
+    unless a tangent leaves `x` at zero or the result goes unused.
     """
     return vanishing_p.bind(x, jnp.broadcast_to(where, x.shape), order=order)
 

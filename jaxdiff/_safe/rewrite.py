@@ -24,6 +24,9 @@ class Rewriter(Builder):
         inputs: The program's inputs, once the passes run.
         outputs: Its outputs, likewise.
         calls: Each library function that was inlined, with its operands and results.
+        inner: The builders of each step's programs.
+        is_inner: Whether the program is that of a step.
+        exits: The positions of those outputs of such a program that can be given companions.
     """
 
     passes: ClassVar[Sequence[Callable[["Rewriter"], None]]] = ()
@@ -123,11 +126,8 @@ class Rewriter(Builder):
 
         Returns for each body its builder, its input for that operand, and its new inputs.
         """
-        added, layout, found = (
-            range(len(step.operands), len(step.operands) + len(nodes)),
-            step.layout,
-            [],
-        )
+        added = range(len(step.operands), len(step.operands) + len(nodes))
+        layout, found = step.layout, []
         step.operands += nodes
         for node in nodes:
             self._users[node].append(step)

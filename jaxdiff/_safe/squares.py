@@ -48,7 +48,9 @@ class Squares:
 
     def frontier(self, node: Node) -> tuple[list[Node], list[Node]]:
         """The arrays that are squared on the way to a sum, and the others that it is made from."""
-        bases, others, pending = {}, {}, [node]
+        bases: dict[Node, None] = {}
+        others: dict[Node, None] = {}
+        pending = [node]
         for x in pending:
             step = self._steps.get(x)
             if step is None:

@@ -77,7 +77,7 @@ def backward(node: Node, names: Names) -> list[tuple[View, dict[int, int]]] | No
     It is `None` if the step mixes entries along an axis on which t varies.
     """
     step = node.step
-    labels = step and labels_of(step)
+    labels = labels_of(step) if step else None
     if step is None or labels is None:
         return None
     by_label = dict(zip(labels[1][node.position], names, strict=True))

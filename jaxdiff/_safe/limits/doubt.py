@@ -1,7 +1,7 @@
 """Refuses the derivative of a guard whose formula has a limit that no series shows.
 
-A numerator may vanish along with t for a reason that lies upstream of both, as in `sin(3 x) / sin(x)`
-at π. So may that of a true jump, as in `x / x.sum()`. The formula's values nearby tell them apart.
+A numerator may vanish along with t for a reason upstream of both, as in `sin(3 x) / sin(x)` at π.
+So may that of a true jump, as in `x / x.sum()`. The formula's values nearby tell them apart.
 """
 
 from collections.abc import Collection
@@ -110,7 +110,7 @@ def _upstream(forms: Forms, nodes: Collection[Node]) -> dict[Node, None]:
 
 
 def _inputs(forms: Forms, outputs: list[Node], causes: list[Node]) -> tuple[list[Node], list[Node]]:
-    """The latest causes that lead to some outputs, and the other values that those are made from."""
+    """The latest causes that lead to some outputs, and all else that those are made from."""
     builder, moved, fixed, pending = forms.builder, [], [], list(outputs)
     first = min(map(builder.rank, causes), default=0)
     for node in pending:

@@ -12,8 +12,8 @@ from jax import lax
 from jaxdiff._core.compat import P
 from jaxdiff._core.ir import Node, made_by
 from jaxdiff._safe.cuts import reroute_p
+from jaxdiff._safe.kinks import KinkBuilder
 from jaxdiff._safe.limits.series import Algebra, Argument, Factor, Names, Series, T, Terms, named
-from jaxdiff._safe.rewrite import Rewriter
 
 
 class Arrays:
@@ -103,7 +103,7 @@ def laid(x: Any, own: Names, names: Names) -> Any:
 
 
 def emit(
-    builder: Rewriter,
+    builder: KinkBuilder,
     algebra: Algebra,
     dtype: Any,
     nodes: Sequence[Node],

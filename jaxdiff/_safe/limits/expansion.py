@@ -181,7 +181,7 @@ class Expansion:
         return found
 
     def _row(self, view: View, axis: int) -> list[Series]:
-        """The entries along an axis of some stacked conditions, as `select` and `piecewise` have."""
+        """The entries along an axis of stacked conditions, as in `select` and `piecewise`."""
         (node, names), step = view, view[0].step
         own = [name for name in names if name is not None and name >= 0]
         if (

@@ -3,7 +3,7 @@
 import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from jaxdiff._core.compat import P
@@ -19,7 +19,7 @@ from jaxdiff._safe.squares import is_variance
 
 NARROW = 2e-5  # A guard this narrow only keeps a point out. `isclose` is half as wide.
 COMPARISONS = {getattr(P, x): getattr(operator, x) for x in ("eq", "ne", "lt", "le", "gt", "ge")}
-_FOLDED = COMPARISONS | {
+_FOLDED: dict[Any, Callable[..., Any]] = COMPARISONS | {
     P.abs: abs,
     P.max: max,
     P.min: min,
@@ -182,7 +182,7 @@ class Forms:
         return set(own).union(*(self.divisors(x, depth - 1) for x in step.operands))
 
     def is_distance(self, x: View) -> bool:
-        """Whether it is |a|² + |b|² - 2 a·b or a variance, which only rounding can make negative."""
+        """Whether it is |a|² + |b|² - 2 a·b or a variance, negative only by rounding."""
         pending, signs = [(x, 1.0)], set()
         if not made_by(x[0], P.add, P.sub) or is_variance(x[0]):
             return is_variance(x[0])

@@ -101,8 +101,8 @@ def apply(name: str, *operands: Series) -> Series:
     grades = x.graded()
     if name in ("expm1", "log1p") and (x.lowest < 0 or Grade(0, 0, 1) in grades):
         return apply("exp", x) - 1 if name == "expm1" else apply("log", 1 + x)
-    if logs := grades.get(Grade(0, 0, 1)):
-        return _of_logarithm(name, x, logs)
+    if Grade(0, 0, 1) in grades:
+        return _of_logarithm(name, x, grades[Grade(0, 0, 1)])
     if x.lowest < 0:
         return _of_pole(name, x)
     start, step = x.split()

@@ -32,7 +32,8 @@ def through(
         raise Hidden
     if not is_sum:
         return _applied(view, step, [x for x, _ in parts], of)
-    factors, sizes = [], {}
+    factors = []
+    sizes: dict[int, int] = {}
     for ((x, own), renames), labels in zip(parts, step.labels[0], strict=True):
         summed_axes = {d: 256 + labels[d] for d in named(own) if d not in renames}  # type: ignore[operator]
         sizes |= {name: x.shape[d] for d, name in summed_axes.items()}

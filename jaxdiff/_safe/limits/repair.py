@@ -85,7 +85,7 @@ class Repair:
     ) -> list[Node]:
         """Adds `fun(arrays, at, kink, *values)`.
 
-        `at` marks the entries at the point, and `kink` those whose squares have not just underflowed.
+        `at` marks the entries at the point, and `kink` those of them that are no mere underflow.
         """
         point, (t, at), squares = self.point, self._place, self.point.builder.squares
         witness = (

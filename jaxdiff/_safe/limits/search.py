@@ -1,8 +1,9 @@
 """Finds the singular points of a program, one after the other, and repairs what follows each."""
 
 import functools
+import operator
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import jax.numpy as jnp
 
@@ -74,8 +75,11 @@ class _Search:
         pivots = tuple(map(current, locus.pivots))
         locus = locus._replace(pivots=pivots, partner=locus.partner and current(locus.partner))
         totals = {current(x.total[0]): x.total[1] for x in openers if x.total}
-        known = {view: functools.partial(Series.__mul__, other=c) for view, c in totals.items()}
-        known |= {start: functools.partial(root.series, start)} if root else {}
+        known: dict[View, Callable[[Series], Series]] = {
+            view: functools.partial(operator.mul, c) for view, c in totals.items()
+        }
+        if root:
+            known[start] = functools.partial(root.series, start)
         eps = float(jnp.finfo(pivots[0][0].aval.dtype).eps)
         for span in _SPANS:
             point = Point(self._forms, locus, Algebra(locus.unit, span, eps), known, self._resolved)
@@ -106,7 +110,8 @@ class _Search:
         is_shared = sum(end.verdict.has_kink for end in ends) > 1
         for end in reversed(ends):
             node, verdict = end.view[0], end.verdict
-            users, conditions = builder.users(node) if end.users is None else end.users, None
+            users = builder.users(node) if end.users is None else end.users
+            conditions: list[Series] | None = None
             self._roots.has_jump |= verdict.has_jump and node in builder.outputs
             if is_shared and verdict.has_kink:
                 conditions = None if verdict.side in verdict.followed else []

@@ -112,7 +112,7 @@ class Algebra:
         sizes: Mapping[int, int],
         order: float = 0,
     ) -> "Series":
-        """An atom whose axes have the names and lengths in `sizes`. The same `key` is the same op."""
+        """An atom with the axes in `sizes`. The same `key` stands for the same operation."""
         others = (name for x in arguments for name in named(x.names))
         local = {name: i for i, name in enumerate(dict.fromkeys((*sizes, *others)))}
         arguments = tuple(

@@ -109,9 +109,8 @@ def _has_derivatives(step: Step, i: int) -> bool:
 
 def _coefficient(step: Step, i: int, k: int, *xs: Any) -> Any:
     """The k-th derivative in operand `i`, over k!."""
-    xs = jnp.broadcast_arrays(
-        *(x.astype(z.aval.dtype) for x, z in zip(xs, step.operands, strict=True))
-    )  # type: ignore[assignment]
+    typed = (x.astype(z.aval.dtype) for x, z in zip(xs, step.operands, strict=True))
+    xs = tuple(jnp.broadcast_arrays(*typed))
     if k:
         return jax.grad(lambda *xs: _coefficient(step, i, k - 1, *xs).sum(), i)(*xs) / k
     if not step.control:

@@ -4,6 +4,7 @@ import cmath
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 
@@ -50,17 +51,10 @@ def compared(point: Point, step: Step, name: str, x: Series, is_floor: bool = Fa
         return found
     if is_guard and found.number is None and (literal.number is not None or len(sizes) > 1):
         # Where the guard does not switch at the point, it has nothing to do with it.
-        other = (
-            1
-            - (
-                _against_zero(name, start.algebra.constant(-1))
-                if literal.number is None
-                else literal
-            ).number
-        )
-        found = point.algebra.constant(other).noting(
-            *inherited, Note(Tag.GIVEN, (found.key, other))
-        )
+        below = _against_zero(name, point.algebra.constant(-1))
+        other = 1 - (below if literal.number is None else literal).number
+        given = Note(Tag.GIVEN, (found.key, other))
+        found = point.algebra.constant(other).noting(*inherited, given)
     if sizes and x.lowest >= 0:
         point.widths.append((start, first.at(grade)))
     return flipped(found, step, is_wide=bool(sizes))
@@ -102,7 +96,7 @@ def selected(which: Series, *cases: Lazy) -> Series:
     return linear.by_grade([case() for case in cases], chosen).noting(*which.notes)
 
 
-def _choose(which, first, *others):  # type: ignore[no-untyped-def]
+def _choose(which: Any, first: Any, *others: Any) -> Any:
     for i, x in enumerate(others, 1):
         first = jnp.where(which == i, x, first)
     return first
