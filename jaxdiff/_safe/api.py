@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdiff._core import compat, control
+from jaxdiff._core.arguments import is_float
 from jaxdiff._core.depth import within_recursion_limit
 from jaxdiff._core.flat import TooLarge
-from jaxdiff._core.ir import Node, Program, all_steps, is_inexact
+from jaxdiff._core.ir import Node, Program, all_steps
 from jaxdiff._core.key import TraceCache, key_of
 from jaxdiff._core.refs import can_discharge, without_refs
 from jaxdiff._safe import loops, products, solves  # noqa: F401  They fill in `RULES`.
@@ -48,7 +49,7 @@ def safe(fun: F, *, has_aux: bool = False, kinks: bool = True, values: bool = Fa
         kinks: Whether the root of a sum of squares that are all zero has zero derivatives.
             The square of such a root keeps its true Hessian.
         values: Whether to repair values too, so that a NaN or an infinity times a weight of zero
-            is 0. NumPy arrays of floats then reach `fun` as JAX arrays.
+            is 0. Floats and NumPy arrays of them then reach `fun` as JAX arrays.
 
     Examples:
         >>> def loss(x):
@@ -68,10 +69,7 @@ def safe(fun: F, *, has_aux: bool = False, kinks: bool = True, values: bool = Fa
 
     @functools.wraps(fun, updated=())
     def safe_fun(*args: Any, **kwargs: Any) -> Any:
-        if values:  # NumPy would multiply them before JAX sees them.
-            args, kwargs = jax.tree.map(_for_jax, (args, kwargs))
-
-        def call() -> Any:
+        def call(args: Any, kwargs: Any) -> Any:
             result = fun(*args, **kwargs)
             if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
                 raise TypeError(
@@ -81,16 +79,30 @@ def safe(fun: F, *, has_aux: bool = False, kinks: bool = True, values: bool = Fa
             return result
 
         if not values and not compat.is_transforming():
-            return call()
-        with within_recursion_limit("safe"):
-            return _repaired(call, has_aux, _builder(kinks, values))
+            return call(args, kwargs)
+
+        def repaired(*kinds: type) -> Any:
+            given = (
+                jax.tree.map(functools.partial(_for_jax, kinds), (args, kwargs))
+                if kinds
+                else (args, kwargs)
+            )
+            with within_recursion_limit("safe"):
+                return _repaired(functools.partial(call, *given), has_aux, _builder(kinks, values))
+
+        if not values:
+            return repaired()
+        # NumPy or Python would compute with these before JAX sees them.
+        try:
+            return repaired(np.ndarray, np.generic, float, complex)
+        except (TypeError, ValueError):  # A number is an option, whose value the function reads.
+            return repaired(np.ndarray, np.generic)
 
     return cast(F, safe_fun)
 
 
-def _for_jax(x: Any) -> Any:
-    is_float = isinstance(x, np.ndarray | np.generic) and is_inexact(x)
-    return jnp.asarray(x) if is_float else x
+def _for_jax(kinds: tuple[type, ...], x: Any) -> Any:
+    return jnp.asarray(x) if isinstance(x, kinds) and is_float(x) else x
 
 
 @functools.cache

@@ -5,7 +5,6 @@ shows. A sum that merely underflowed is no kink, and stays non-finite.
 """
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
@@ -16,7 +15,7 @@ from jax import lax
 from jaxdiff._core import compat, control
 from jaxdiff._core.compat import P
 from jaxdiff._core.flat import Builder, is_library_call
-from jaxdiff._core.ir import Node, Program, Step, all_steps, made_by
+from jaxdiff._core.ir import Node, Program, Step, made_by
 from jaxdiff._core.primitives import Kind
 from jaxdiff._rule.refusal import curvature_p
 from jaxdiff._safe.cuts import nonzero, reroute
@@ -36,6 +35,7 @@ class KinkBuilder(Rewriter):
         virtual: The nodes of those formulas, which the program does not use.
         internal: The nodes of the careful code.
         roots: Takes the roots that other programs pass in, once the passes have run.
+        jumps: Knows the jumps among its outputs, likewise.
     """
 
     flattens: ClassVar[bool] = True
@@ -49,6 +49,7 @@ class KinkBuilder(Rewriter):
         self._rooted: set[Node] = set()  # What a kink leads to, short of a product of matrices.
         self._is_spelling = False
         self.roots: Any = None
+        self.jumps: Any = None
 
     def apply(self, step: Step, operands: list[Node]) -> list[Node]:
         results = self.add(step, operands)
@@ -175,10 +176,12 @@ class KinkBuilder(Rewriter):
         """Whether a short branch or call holds only a part of a singular formula."""
         if step.eqn.effects or step.params.get("branches_platforms"):
             return False
-        steps = list(itertools.islice(all_steps(*step.programs), _LONGEST_BODY))
-        nested = (s for s in steps if isinstance(s.control, control.Cond | control.Loop))
-        if len(steps) == _LONGEST_BODY or not all(
-            s.params.get("branches_platforms") for s in nested
+        steps = [(other, inner) for inner in self.inner[step] for other in inner.steps]
+        if len(steps) > _LONGEST_BODY or any(
+            isinstance(other.control, control.Cond | control.Loop)
+            and any(map(inner.varies, other.results))
+            and not other.params.get("branches_platforms")
+            for other, inner in steps
         ):
             return False
         tested = set(step.operands[: isinstance(step.control, control.Cond)])

@@ -136,13 +136,14 @@ def _between(operands: Sequence[Node], results: Sequence[Node]) -> list[Step]:
     return list(_sources(results, lambda node: node.step not in before))
 
 
-def _is_end(step: Step) -> bool:
+def is_end(step: Step) -> bool:
+    """Whether a step cannot be run again and differentiated twice."""
     if step.eqn.effects or step.primitive in _ENDS:
         return True
     if isinstance(step.control, Custom):  # Its rule may close over what the program computes.
         return len(step.operands) > len(step.eqn.invars)
     if step.control:
-        return any(_is_end(other) for program in step.programs for other in program.steps)
+        return any(is_end(other) for program in step.programs for other in program.steps)
     return step.record.kind is Kind.OPAQUE and any(x.is_inexact for x in step.operands)
 
 
@@ -218,7 +219,7 @@ class Graph:
             origins = {self._origins[x] for x in step.operands if 0 < self.level(x) == level}
             # A total of losses would otherwise be part of the code after each.
             is_total = step.primitive is P.add and not step.results[0].shape and len(origins) > 1
-            if level and step not in allowed and (step in barred or is_total or _is_end(step)):
+            if level and step not in allowed and (step in barred or is_total or is_end(step)):
                 level |= 1
             for node in step.results:
                 if d := self._owners.get(node):
@@ -247,7 +248,7 @@ class Graph:
                 return self.level(node) == level and node not in self._owners
             # The tests move each entry of an input by itself, which would undo a broadcast.
             record = node.step.record
-            return (record.kind is Kind.ENTRYWISE or record.moves) and not _is_end(node.step)
+            return (record.kind is Kind.ENTRYWISE or record.moves) and not is_end(node.step)
 
         read = dict.fromkeys([*ends, *(x for s in _sources(ends, is_within) for x in s.operands)])
         others = [x for x in read if not (is_within(x) or x in d.factors or _is_on_host(x))]

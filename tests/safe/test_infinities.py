@@ -295,10 +295,7 @@ def test_a_differentiated_argument_may_be_infinite():
 
 # A slope of zero would be wrong for each.
 LIVE = {
-    "exp of log": (lambda w: jnp.exp(2 * w + jnp.log(w)), 0.0),
     "1 / (1 / x)": (lambda x: 1 / (1 / x), 0.0),
-    "pole in an exponential": (lambda w: 1 / (1 + jnp.exp(-jnp.log(w))), 0.0),
-    "pole after one": (lambda x: jnp.exp(jnp.log(jnp.expm1(x))), 0.0),
     "mixture": (lambda w: jnp.logaddexp(logsumexp(jnp.log(w) + THETA), 0.0), 0.0),
     "softplus": (lambda x: jnp.log(1 + jnp.exp(x)), 1e3),
     "its reciprocal": (lambda x: 1 / jnp.log(1 + jnp.exp(x)), 1e3),
@@ -312,7 +309,6 @@ LIVE = {
     "a root of tanh at zero": (lambda x: jnp.sqrt(jnp.tanh(x)), 0.0),
     "a root under an overflow": (lambda x: by_hand(jnp.sqrt(x) - 1e3), 0.0),
     "signed root": (lambda x: jnp.sign(x) * jnp.sqrt(abs(x)), 0.0),
-    "a differentiated weight": (lambda x: jnp.cbrt(x) * jnp.cbrt(x * x), 0.0),
     "differentiated counts": (lambda x: special.xlogy(x, x), 0.0),
     "a norm of a root, twice": (jd.safe(lambda x: jnp.linalg.norm(jnp.sqrt(x)[None])), 0.0),
 }
@@ -327,6 +323,19 @@ def test_a_pole_or_an_overflow_that_matters_stays(values):
 
     found = jax.jit(both)({name: np.float64(x) for name, (_, x) in LIVE.items()})
     assert [name for name, slopes in found.items() if np.isfinite(slopes).any()] == []
+
+
+@pytest.mark.parametrize(
+    "fun",
+    [
+        lambda w: jnp.exp(2 * w + jnp.log(w)),
+        lambda w: 1 / (1 + jnp.exp(-jnp.log(w))),
+        lambda x: jnp.exp(jnp.log(jnp.expm1(x))),
+        lambda x: jnp.cbrt(x) * jnp.cbrt(x * x),
+    ],
+)
+def test_a_pole_that_is_absorbed_leaves_its_slope(fun):
+    assert jax.grad(jd.safe(fun))(0.0) == 1
 
 
 def test_a_network_gets_no_marks(monkeypatch):

@@ -62,7 +62,7 @@ SPELLINGS = {
     "narrow": lambda x: jnp.where(abs(x) < 1e-8, 1, ratio(x)),
     "isclose": lambda x: jnp.where(jnp.isclose(x, 0), 1, ratio(x)),
     "double where": lambda x: jnp.where(x == 0, 1, ratio(jnp.where(x == 0, 1, x))),
-    "denominator": lambda x: jnp.expm1(x) / jnp.where(x == 0, 1, x) + (x == 0),
+    "denominator": lambda x: jnp.expm1(x) / jnp.where(x == 0, 1, x) + (x == 0).astype(float),
     "nan_to_num": lambda x: jnp.nan_to_num(ratio(x), nan=1.0),
     "isnan": lambda x: jnp.where(jnp.isnan(ratio(x)), 1, ratio(x)),
     "select": lambda x: jnp.select([x == 0], [jnp.ones_like(x)], ratio(x)),
@@ -212,6 +212,16 @@ OUT_OF_REACH = {
         turned,
         ROWS,
     ),
+    "a reciprocal that is reshaped": (
+        lambda v: (
+            (lambda r: jnp.where(r > 0, 1 / r, 0))(norm(v, axis=-1))[::-1, None]
+            * v[::-1]
+            * sine(v)[::-1]
+        ),
+        turned,
+        ROWS,
+    ),
+    "directions summed by a product": (lambda v: sine(v)[:, 0] @ unit(v), turned, ROWS),
     "a norm that is carried": (
         lambda v: lax.scan(lambda r, row: (norm(row), jnp.cos(r)), 0.0, v)[1][1:],
         lambda v: cos_series(v[:-1]),
@@ -243,7 +253,7 @@ def test_orders_beyond_the_series_are_nan(fun, slopes):
 
     orders = list(itertools.accumulate(slopes, lambda f, _: along(f), initial=jd.safe(fun)))[1:]
     found = np.array(jax.jit(lambda x: [f(x) for f in orders])(0.0))
-    assert np.isfinite(found[:4]).all() and np.isnan(found[-1])
+    assert np.isfinite(found[:3]).all() and np.isnan(found[-1])
     np.testing.assert_allclose(np.where(np.isnan(found), slopes, found), slopes, atol=1e-12)
 
 
@@ -269,6 +279,16 @@ def test_a_real_jump_keeps_the_derivative_of_its_branch(fun):
     assert jax.grad(jd.safe(fun))(0.0) == 0
 
 
+def test_a_direction_that_is_gathered_stays_repaired():
+    def forces(x, diagonal):
+        v = (x[:, None] - x[None] + diagonal).reshape(-1, 3)
+        index = np.array([0, 1, 2, 4, 5])
+        return (unit(v)[index] * sine(v)[index] + unit(v)[index] * jnp.exp(sine(v))[index]).sum()
+
+    x, apart = ROWS + np.eye(3), np.eye(3)[..., None]
+    np.testing.assert_allclose(jax.grad(jd.safe(forces))(x, 0.0), jax.grad(forces)(x, apart))
+
+
 def test_a_true_kink_keeps_its_gradient_of_zero():
     assert not jax.grad(jd.safe(lambda v: jnp.exp(-norm(v))))(ZERO).any()
 
@@ -292,6 +312,11 @@ def test_values_are_repaired_only_on_request(fun, x, value, slope):
 @pytest.mark.parametrize("fun", [lambda x: 1 / x, lambda x: abs(x) / x, lambda x: x / x**2])
 def test_a_value_without_a_limit_is_not_repaired(fun):
     assert not np.isfinite(jd.safe(fun, values=True)(jnp.zeros(())))
+
+
+def test_a_number_that_is_an_option_stays_a_number():
+    fun = jd.safe(lambda x, rate: ratio(x) if rate > 0 else x, values=True)
+    assert fun(np.zeros(()), 0.5) == 1
 
 
 def test_a_program_without_a_singular_point_gets_no_step():

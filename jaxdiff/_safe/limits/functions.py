@@ -189,10 +189,14 @@ def _value(name: str, x: Series) -> Series:
         return x.algebra.entrywise(name, getattr(lax, name), x)
     with np.errstate(all="ignore"):
         value = np.asarray((_VALUES.get(name) or getattr(np, name))(x.number)).item()
-    if cmath.isnan(value) or (cmath.isinf(value) and name.startswith("log")):
+    if cmath.isnan(value) or (cmath.isfinite(x.number) and not _is_in_range(name, value)):
         raise Wild
     is_root = name in ("sin", "cos", "tan") and abs(value) < x.algebra.eps * abs(x.number)
     return x.algebra.constant(0 if is_root and abs(x.number) < 100 else value)
+
+
+def _is_in_range(name: str, value: Any) -> bool:
+    return cmath.isfinite(value) and (value != 0 or name not in ("exp", "logistic", "erfc"))
 
 
 def _taylor(name: str, start: Series, n: int) -> list[Series]:

@@ -45,6 +45,8 @@ class Region:
     Attributes:
         ends: The ends, each after those that lead to it.
         lost: The guarded values that have no series.
+        hidden: The guarded values whose formula has a divisor that the series do not see.
+        strays: The guards' predicates that go on where the series cannot.
     """
 
     def __init__(
@@ -61,6 +63,8 @@ class Region:
         self._open: dict[View, Verdict] = {}
         self.ends: list[End] = []
         self.lost: list[View] = []
+        self.hidden: list[End] = []
+        self.strays: list[Node] = []
         for view in starts:
             self._reach(view, _State())
         while self._queue:
@@ -100,8 +104,14 @@ class Region:
             self._pass_on(view, _State())  # Stacked conditions have no series.
         if verdict is None and made_by(node, P.select_n) and node.is_inexact:
             self.lost.append(view)
+        if not node.is_inexact and verdict and verdict.flips:
+            moves = (step for step in self._builder.users(node) if step.record.moves)
+            uses = ((s, axes.forward(s, s.operands.index(node), view[1])) for s in moves)
+            self.strays += [y for step, views in uses if views is None for y in step.results]
         if verdict is None or not verdict.notes or age > _PATIENCE:
             return
+        if made_by(node, P.select_n) and not verdict.is_singular and node.is_inexact:
+            self.hidden.append(End(view, verdict, None))
         is_virtual = node in self._builder.virtual
         can_end = node.is_inexact and not (is_virtual and node in self._real)
         concerns = verdict.notes | verdict.zeros

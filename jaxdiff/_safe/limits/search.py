@@ -1,6 +1,7 @@
 """Finds the singular points of a program, one after the other, and repairs what follows each."""
 
 import functools
+import itertools
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -15,6 +16,7 @@ from jaxdiff._safe.limits import axes, sites
 from jaxdiff._safe.limits.axes import View
 from jaxdiff._safe.limits.doubt import doubted
 from jaxdiff._safe.limits.forms import Forms, is_nan_test, name_of
+from jaxdiff._safe.limits.jumps import Jumps
 from jaxdiff._safe.limits.point import Point
 from jaxdiff._safe.limits.region import End, Region
 from jaxdiff._safe.limits.repair import Repair
@@ -35,6 +37,7 @@ class _Search:
     def __init__(self, builder: KinkBuilder) -> None:
         self._builder, self._forms, self._resolved = builder, Forms(builder), set[Step]()
         self._roots = builder.roots = Roots(self._forms, self._follow)
+        self._jumps = builder.jumps = Jumps(self._forms)
         self._real: defaultdict[Node, list[Node]] = defaultdict(list)
         for node, twin in builder.twins.items():
             self._real[twin].append(node)
@@ -60,6 +63,7 @@ class _Search:
                     self._settle(group)
                     for further in _by_locus(y for x in group for y in sites.beyond(forms, x)):
                         self._settle(further)
+        self._jumps.refuse()
 
     def _follow(self, view: View, root: Root) -> None:
         """Deals with a root that has come here from elsewhere."""
@@ -89,20 +93,30 @@ class _Search:
         total = next((x.total[0] for x in openers if x.total), None)
         repair = Repair(point, totals, total, max(x.blur for x in openers))
         self._close(repair, region, root, total)
-        doubts = [(end.view, end.verdict.suspects) for end in region.ends if end.verdict.suspects]
+        found = {end.view: end.verdict.suspects for end in (*region.hidden, *region.ends)}
+        doubts = [(view, suspects) for view, suspects in found.items() if suspects]
         factors = _by_locus(y for x in openers for y in sites.by_factor(self._forms, x))
         if doubts and factors:
             for group in factors:
                 self._settle(group)
             return
-        for (node, names), suspects in [
-            *doubts,
-            *((x, [y for y, _ in pivots]) for x in region.lost),
-        ]:
+        lost = [(x, [y for y, _ in pivots]) for x in region.lost]
+        strays = [((y, None), self._forms.divisors(y)) for y in self._selects(region.strays)]
+        for (node, names), suspects in [*doubts, *lost, *strays]:
             node = builder.current(node)
-            users, new = builder.users(node), doubted(repair, (node, names), suspects)
+            users, new = builder.users(node), doubted(repair, node, names, suspects)
             if new is not node:
                 builder.replace(node, new, users)
+
+    def _selects(self, tests: list[Node]) -> list[Node]:
+        """The values that some predicates choose, after any steps that move or combine them."""
+        found, pending = {}, list(tests)
+        for node in itertools.islice(pending, 32):
+            for step in self._builder.users(node):
+                pending += [y for y in step.results if y.is_array and y.aval.dtype == bool]
+                if step.primitive is P.select_n and self._builder.varies(step.results[0]):
+                    found[step] = step.results[0]
+        return [y for y in found.values() if y not in self._builder.internal]
 
     def _close(self, repair: Repair, region: Region, root: Root | None, total: View | None) -> None:
         builder, ends, onward, done = self._builder, region.ends, [], set[View]()
@@ -125,6 +139,8 @@ class _Search:
             if verdict.kinks and builder.flattens and total:
                 new, carry_on = self._roots.let_go(repair, end, new, root or total)
                 onward.append(carry_on)
+            if verdict.has_jump:
+                self._jumps.leave(repair, end)
             if new is not node:
                 builder.replace(node, new, users)
         for carry_on in onward:

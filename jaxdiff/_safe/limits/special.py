@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxdiff._core.custom import Custom, runs_users_code
 from jaxdiff._core.ir import Step
 from jaxdiff._safe.limits import functions, switches
 from jaxdiff._safe.limits.functions import apply
@@ -67,7 +68,11 @@ def by_derivatives(step: Step, xs: Sequence[Series]) -> Series:
     """The series of any other smooth function of one value, from what JAX makes of it."""
     starts, rests = zip(*(x.split() for x in xs), strict=True)
     i, *others = [i for i, x in enumerate(rests) if x.number != 0] or [0]
-    if others or (rests[i].terms and not _has_derivatives(step, i)):
+    # A user's backward rule need not even be linear.
+    is_free = (
+        isinstance(step.control, Custom) and not step.control.forward and runs_users_code(step)
+    )
+    if is_free or others or (rests[i].terms and not _has_derivatives(step, i)):
         raise Hidden
 
     def coefficients(n: int) -> list[Series]:
