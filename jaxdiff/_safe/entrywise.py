@@ -17,7 +17,7 @@ from jaxdiff._safe.frame import RULES, Flow, Frame, Rule
 from jaxdiff._safe.kinks import flat_at_kinks
 from jaxdiff._safe.marks import hold_p
 from jaxdiff._safe.masks import ALL, NONE, Mask, union
-from jaxdiff._safe.squares import is_variance, unmoved
+from jaxdiff._safe.squares import floored, unmoved
 from jaxdiff._safe.values import apply
 from jaxdiff._sharding import broadcast_like, varying_axes
 
@@ -110,13 +110,6 @@ class Extremum(Entrywise):
         x, y = step.operands
         return [~below(x, y), ~below(y, x)][:: 1 if step.primitive is P.max else -1]
 
-    def backward(self, frame: Frame, step: Step, results: Sequence[Mask]) -> Flow:
-        floored = _floored(step)
-        # A variance is below zero only by rounding, so its terms are finite and may stay live.
-        if floored is not None and is_variance(floored):
-            return _ENTRYWISE.backward(frame, step, results)
-        return super().backward(frame, step, results)
-
     def forward(self, frame: Frame, step: Step, operands: Sequence[Mask]) -> Sequence[Mask]:
         if not frame.facts[step.results[0]].is_tangent or step.results[0].aval.dtype.kind == "c":
             return super().forward(frame, step, operands)
@@ -197,21 +190,14 @@ def _adds_product(step: Step, depth: int) -> bool:
     )
 
 
-def _floored(step: Step | None) -> Node | None:
-    """The x of `max(x, 0)`."""
-    if step is None or step.primitive is not P.max:
-        return None
-    x, y = step.operands
-    return x if y.scalar == 0 else y if x.scalar == 0 else None
-
-
 def _has_floor(node: Node) -> bool:
     """Whether it is `max(x, 0) + ε`, with ε so large that the slopes of its roots are finite."""
     total, least = made_by(node, P.add), float(jnp.finfo(node.aval.dtype).tiny) ** 0.25
     if total is None or node.aval.dtype.kind == "c":
         return False
     x, epsilon = sorted(total.operands, key=lambda x: x.scalar is not None)
-    return (epsilon.scalar or 0) > least and _floored(unmoved(x).step) is not None
+    floor = step.operands[0] if (step := made_by(unmoved(x), reroute_p)) else unmoved(x)
+    return (epsilon.scalar or 0) > least and floored(floor.step) is not None
 
 
 def _is_case(i: int, which: Any) -> Any:
@@ -227,7 +213,6 @@ def _expanded(x: Any, step: Step) -> Any:
     return x if shape == aval.shape else broadcast_like(x, aval, range(len(shape)))
 
 
-_ENTRYWISE = Entrywise()
-RULES.update({Kind.ENTRYWISE: _ENTRYWISE, Kind.IDENTITY: Identity(), reroute_p: Reroute()})
+RULES.update({Kind.ENTRYWISE: Entrywise(), Kind.IDENTITY: Identity(), reroute_p: Reroute()})
 RULES.update({P.mul: Product(), P.div: Product(), P.select_n: Select(), hold_p: Hold()})
 RULES.update(dict.fromkeys((P.max, P.min, P.clamp), Extremum()))

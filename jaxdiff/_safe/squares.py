@@ -120,6 +120,14 @@ def base_of(step: Step) -> Node | None:
     return y if _weight(x, y) is not None else x if _weight(y, x) is not None else None
 
 
+def floored(step: Step | None) -> Node | None:
+    """The x of `max(x, 0)`."""
+    if step is None or step.primitive is not P.max:
+        return None
+    x, y = step.operands
+    return x if y.scalar == 0 else y if x.scalar == 0 else None
+
+
 def is_variance(node: Node) -> bool:
     """Whether it is a mean of squares less the square of the mean, which rounding may sink."""
     difference = made_by(node, P.sub)

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxdiff._core.compat import P
 from jaxdiff._core.ir import Node, Step
 from jaxdiff._core.primitives import Linear
+from jaxdiff._safe.cuts import reroute
 from jaxdiff._safe.kinks import KinkBuilder
 from jaxdiff._safe.limits import axes, sites
 from jaxdiff._safe.limits.axes import View
@@ -24,6 +25,7 @@ from jaxdiff._safe.limits.roots import Root, Roots
 from jaxdiff._safe.limits.series import Algebra, Series, Tag
 from jaxdiff._safe.limits.sites import Locus, Opener
 from jaxdiff._safe.rewrite import Rewriter
+from jaxdiff._safe.squares import floored, is_variance
 
 _SPANS = (6, 10, 16)  # Each pole that cancels uses up an order.
 
@@ -43,7 +45,9 @@ class _Search:
             self._real[twin].append(node)
 
     def run(self) -> None:
-        builder, forms, steps = self._builder, self._forms, self._builder.steps
+        builder, forms = self._builder, self._forms
+        _lift_floors(builder)
+        steps = builder.steps
         tested = set(_tested_for_nan(steps))
         groups = _by_locus(
             opener
@@ -157,6 +161,17 @@ class _Search:
             and series.algebra.unit == 1
             and self._builder.squares.is_under_root(end.view[0])
         )
+
+
+def _lift_floors(builder: KinkBuilder) -> None:
+    """Gives `max(variance, 0)` the derivatives of the variance, unless a root needs the floor."""
+    for step in builder.steps:
+        if (x := floored(step)) and is_variance(x) and builder.varies(x):
+            (y,), users = step.results, builder.users(step.results[0])
+            if not any(user.record.singular for user in users):
+                builder.replace(y, builder.call(reroute, y, x), users)
+                builder.internal.add(y)
+    builder.sort()
 
 
 def _by_locus(openers: Iterable[Opener]) -> list[list[Opener]]:

@@ -153,6 +153,9 @@ class Verdict:
             }
             is_idle = (is_tie and self.gap.terms) or (is_flat and not self.is_exact)
             return not (self.followed or self.is_wide or is_idle)
+        is_infinite = any((g.order, -g.logs) < (0, 0) for g in self.rough)
+        if is_infinite and not (self.flips or self._point.builder.repairs_values):
+            return False  # So is the value, unless it is NaN.
         if self.is_wide and any(c.number is not None for c in self.kinks.values()):
             return False
         is_kept = self.flips or (self._unit == 2 and self.value is not None)

@@ -1,0 +1,53 @@
+"""What `safe`'s limits cost, against series that are written by hand."""
+
+import jax.numpy as jnp
+from safe import costs, normal
+from timing import machine
+
+
+def matern(by_hand):
+    def loss(points, weights):
+        squares = 5 * jnp.sum((points[:, None] - points[None]) ** 2, -1)
+        r = jnp.sqrt(jnp.where(squares == 0, 1, squares) if by_hand else squares)
+        kernel = (1 + r + r**2 / 3) * jnp.exp(-r)
+        if by_hand:
+            kernel = jnp.where(squares == 0, 1 - squares / 6 + squares**2 / 24, kernel)
+        return weights @ kernel @ weights
+
+    return loss
+
+
+def rotations(by_hand):
+    def loss(w, points):
+        if by_hand:
+            squares = jnp.sum(w * w, -1, keepdims=True)
+            still = squares == 0
+            angle = jnp.sqrt(jnp.where(still, 1, squares))
+            a = jnp.where(still, 1 - squares / 6, jnp.sin(angle) / angle)
+            b = jnp.where(still, 0.5 - squares / 24, (1 - jnp.cos(angle)) / angle**2)
+        else:
+            angle = jnp.linalg.norm(w, axis=-1, keepdims=True)
+            w = jnp.where(angle > 0, w / angle, 0)
+            a, b = jnp.sin(angle), 1 - jnp.cos(angle)
+        turn = jnp.cross(w, points)
+        return jnp.sum((points + a * turn + b * jnp.cross(w, turn) - points[::-1]) ** 2)
+
+    return loss
+
+
+CASES = {
+    "Matérn-5/2, 1,000 points": (
+        matern(False),
+        matern(True),
+        lambda: (normal(1000, 3), normal(1000)),
+    ),
+    "Rodrigues' formula, 10,000 rotations": (
+        rotations(False),
+        rotations(True),
+        lambda: (normal(10_000, 3).at[::10].set(0), normal(10_000, 3)),
+    ),
+}
+
+if __name__ == "__main__":
+    print(machine())
+    costs(CASES)
