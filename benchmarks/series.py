@@ -17,22 +17,44 @@ def matern(by_hand):
     return loss
 
 
-def rotations(by_hand):
+def by_series(w):
+    squares = jnp.sum(w * w, -1, keepdims=True)
+    still = squares == 0
+    angle = jnp.sqrt(jnp.where(still, 1, squares))
+    a = jnp.where(still, 1 - squares / 6, jnp.sin(angle) / angle)
+    return w, a, jnp.where(still, 0.5 - squares / 24, (1 - jnp.cos(angle)) / angle**2)
+
+
+def by_ratios(w):
+    angle = jnp.linalg.norm(w, axis=-1, keepdims=True)
+    a = jnp.where(angle > 0, jnp.sin(angle) / angle, 1)
+    return w, a, jnp.where(angle > 0, (1 - jnp.cos(angle)) / angle**2, 0.5)
+
+
+def by_axis(w):
+    angle = jnp.linalg.norm(w, axis=-1, keepdims=True)
+    return jnp.where(angle > 0, w / angle, 0), jnp.sin(angle), 1 - jnp.cos(angle)
+
+
+def by_axis_and_series(w):
+    squares = jnp.sum(w * w, -1, keepdims=True)
+    still = squares == 0
+    angle = jnp.sqrt(jnp.where(still, 1, squares))
+    a = jnp.where(still, 1 - squares / 6, jnp.sin(angle))
+    return w / angle, a, jnp.where(still, 0.5 - squares / 24, 1 - jnp.cos(angle))
+
+
+def rotations(terms):
     def loss(w, points):
-        if by_hand:
-            squares = jnp.sum(w * w, -1, keepdims=True)
-            still = squares == 0
-            angle = jnp.sqrt(jnp.where(still, 1, squares))
-            a = jnp.where(still, 1 - squares / 6, jnp.sin(angle) / angle)
-            b = jnp.where(still, 0.5 - squares / 24, (1 - jnp.cos(angle)) / angle**2)
-        else:
-            angle = jnp.linalg.norm(w, axis=-1, keepdims=True)
-            w = jnp.where(angle > 0, w / angle, 0)
-            a, b = jnp.sin(angle), 1 - jnp.cos(angle)
+        w, a, b = terms(w)
         turn = jnp.cross(w, points)
         return jnp.sum((points + a * turn + b * jnp.cross(w, turn) - points[::-1]) ** 2)
 
     return loss
+
+
+def pairs():
+    return normal(10_000, 3).at[::10].set(0), normal(10_000, 3)
 
 
 CASES = {
@@ -41,11 +63,8 @@ CASES = {
         matern(True),
         lambda: (normal(1000, 3), normal(1000)),
     ),
-    "Rodrigues' formula, 10,000 rotations": (
-        rotations(False),
-        rotations(True),
-        lambda: (normal(10_000, 3).at[::10].set(0), normal(10_000, 3)),
-    ),
+    "10,000 rotations, by guarded ratios": (rotations(by_ratios), rotations(by_series), pairs),
+    "The same, by a guarded axis": (rotations(by_axis), rotations(by_axis_and_series), pairs),
 }
 
 if __name__ == "__main__":

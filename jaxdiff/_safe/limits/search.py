@@ -5,11 +5,13 @@ import itertools
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import jax.numpy as jnp
+from jax import lax
 
 from jaxdiff._core.compat import P
-from jaxdiff._core.ir import Node, Step
+from jaxdiff._core.ir import Node, Step, made_by
 from jaxdiff._core.primitives import Linear
 from jaxdiff._safe.cuts import reroute
 from jaxdiff._safe.kinks import KinkBuilder
@@ -40,6 +42,7 @@ class _Search:
         self._builder, self._forms, self._resolved = builder, Forms(builder), set[Step]()
         self._roots = builder.roots = Roots(self._forms, self._follow)
         self._jumps = builder.jumps = Jumps(self._forms)
+        self._sums: dict[Node, None] = {}  # The sums of squares that polynomials read.
         self._real: defaultdict[Node, list[Node]] = defaultdict(list)
         for node, twin in builder.twins.items():
             self._real[twin].append(node)
@@ -68,6 +71,9 @@ class _Search:
                     for further in _by_locus(y for x in group for y in sites.beyond(forms, x)):
                         self._settle(further)
         self._jumps.refuse()
+        for node in self._sums:
+            users = builder.users(node)
+            builder.replace(node, builder.call(_unfused, node), users)
 
     def _follow(self, view: View, root: Root) -> None:
         """Deals with a root that has come here from elsewhere."""
@@ -128,7 +134,8 @@ class _Search:
         is_shared = sum(end.verdict.has_kink for end in ends) > 1
         for end in reversed(ends):
             node, verdict = end.view[0], end.verdict
-            users = builder.users(node) if end.users is None else end.users
+            before = builder.users(node)
+            users = before if end.users is None else end.users
             conditions: list[Series] | None = None
             self._roots.has_jump |= verdict.has_jump and node in builder.outputs
             if is_shared and verdict.has_kink:
@@ -138,8 +145,15 @@ class _Search:
             if conditions is not None and region.is_covered(end.view, done):
                 continue
             new = node if conditions is None else repair.repaired(end.view, verdict, conditions)
-            if new is not node and end.users is None and not verdict.series.tagged(Tag.GIVEN):
+            is_whole = end.users is None or (not conditions and {*users} >= {*before})
+            if new is not node and is_whole and not verdict.series.tagged(Tag.GIVEN):
                 done.add(end.view)
+            if (
+                new is not node
+                and total
+                and made_by(x := self._forms.affine(total)[0][0], P.reduce_sum)
+            ):
+                self._sums[x] = None
             if verdict.kinks and builder.flattens and total:
                 new, carry_on = self._roots.let_go(repair, end, new, root or total)
                 onward.append(carry_on)
@@ -172,6 +186,11 @@ def _lift_floors(builder: KinkBuilder) -> None:
                 builder.replace(y, builder.call(reroute, y, x), users)
                 builder.internal.add(y)
     builder.sort()
+
+
+def _unfused(total: Any) -> Any:
+    """Divides a sum's derivatives by 1. XLA would compute its cotangent anew for every term."""
+    return reroute(total, total / lax.stop_gradient(jnp.where(jnp.isnan(total), total, 1)))
 
 
 def _by_locus(openers: Iterable[Opener]) -> list[list[Opener]]:
