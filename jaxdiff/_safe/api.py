@@ -35,21 +35,21 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def safe(fun: F, *, has_aux: bool = False, kinks: bool = True, values: bool = False) -> F:
-    """Returns `fun` with the same values, and with discarded entries cut out of its derivatives.
+    """Returns `fun` with the same values, and with its derivatives repaired.
 
     An entry that cannot reach the output, because a `where`, a mask, a clip, a maximum or an index
-    drops it, adds exactly zero to every derivative, whatever it holds. That is so in reverse and
-    forward mode and at every order. A true singularity on a live path stays non-finite.
+    drops it, adds exactly zero to every derivative, whatever it holds. At a removable singularity
+    or a tie in `eigh` or `svd`, the derivative is the true one, or else not finite. A true
+    singularity on a live path stays non-finite.
 
     Args:
         fun: A function that `jax.jit` could trace. Arguments that are not traced already, such as
             strings, Python numbers and NumPy arrays, reach it as they are.
         has_aux: Whether `fun` returns a pair, whose second part must not keep entries alive.
             That part keeps its values and plain JAX's derivatives.
-        kinks: Whether the root of a sum of squares that are all zero has zero derivatives.
-            The square of such a root keeps its true Hessian.
-        values: Whether to repair values too, so that a NaN or an infinity times a weight of zero
-            is 0. Floats and NumPy arrays of them then reach `fun` as JAX arrays.
+        kinks: Whether a norm that has a kink at zero gets a gradient of 0 there, and not NaN.
+        values: Whether to repair values too: 0 / 0 at a removable singularity becomes the limit,
+            and a NaN times a weight of zero becomes 0. Floats then reach `fun` as JAX arrays.
 
     Examples:
         >>> def loss(x):
