@@ -82,11 +82,7 @@ def safe(fun: F, *, has_aux: bool = False, kinks: bool = True, values: bool = Fa
             return call(args, kwargs)
 
         def repaired(*kinds: type) -> Any:
-            given = (
-                jax.tree.map(functools.partial(_for_jax, kinds), (args, kwargs))
-                if kinds
-                else (args, kwargs)
-            )
+            given = _for_jax(kinds, (args, kwargs)) if kinds else (args, kwargs)
             with within_recursion_limit("safe"):
                 return _repaired(functools.partial(call, *given), has_aux, _builder(kinks, values))
 
@@ -101,8 +97,13 @@ def safe(fun: F, *, has_aux: bool = False, kinks: bool = True, values: bool = Fa
     return cast(F, safe_fun)
 
 
-def _for_jax(kinds: tuple[type, ...], x: Any) -> Any:
-    return jnp.asarray(x) if isinstance(x, kinds) and is_float(x) else x
+def _for_jax(kinds: tuple[type, ...], tree: Any) -> Any:
+    def converted(x: Any) -> Any:
+        if type(x) is dict:  # JAX would sort it.
+            return {key: _for_jax(kinds, value) for key, value in x.items()}
+        return jnp.asarray(x) if isinstance(x, kinds) and is_float(x) else x
+
+    return jax.tree.map(converted, tree, is_leaf=lambda x: type(x) is dict)
 
 
 @functools.cache

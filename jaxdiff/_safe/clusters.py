@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxdiff.linalg._algebra import product, real_diagonal
+from jaxdiff.linalg._algebra import adjoint, product, real_diagonal
 from jaxdiff.linalg._basis import generic, moving, with_fixed_phases
 from jaxdiff.linalg._eigh_rule import moving_eigenpairs
 from jaxdiff.linalg._svd_rule import moving_triple
@@ -27,10 +27,6 @@ Factors = Sequence[jax.Array]  # The values, and then V for `eigh`, or U and Vá´
 def each(fun: Callable[..., Any], a: jax.Array) -> Callable[..., Any]:
     """Maps a function over the batch axes of `a`."""
     return functools.reduce(lambda f, _: jax.vmap(f), a.shape[:-2], fun)
-
-
-def adjoint(x: jax.Array) -> jax.Array:
-    return x.mT.conj()
 
 
 def flipped(factors: Sequence[jax.Array]) -> list[jax.Array]:

@@ -43,9 +43,23 @@ def _is_determinant(step: Step) -> bool:
     return not runs_users_code(step) and is_static and math.prod(shape) > 0 and shape[-1] > 1
 
 
+def _exponents(a: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """For each entry, the power of 2 that its row and its column share; and their total."""
+
+    def exponent(sizes: jax.Array, axis: int) -> jax.Array:
+        top = sizes.max(axis, keepdims=True)
+        return jnp.where(jnp.isfinite(top), jnp.round(top), 0)
+
+    sizes = jnp.log2(jnp.abs(lax.stop_gradient(a)))
+    rows = exponent(sizes, -1)
+    columns = exponent(sizes - rows, -2)
+    return rows + columns, rows.sum((-2, -1)) + columns.sum((-2, -1))
+
+
 def _is_singular(a: jax.Array) -> jax.Array:
     """Whether a pivot has lost half its digits by cancellation, or is nothing beside the others."""
     a = lax.stop_gradient(a)
+    a *= jnp.exp2(-_exponents(a)[0]).astype(a.dtype)
     lu = jnp.abs(lax.linalg.lu(a)[0])
     is_pivot = lax.broadcast_to_rank(jnp.eye(a.shape[-1], dtype=bool), a.ndim)
     pivots = jnp.where(is_pivot, lu, 0).sum(axis=-1)
@@ -64,6 +78,8 @@ def _expansions(taken: Taken, singular: jax.Array, a: jax.Array) -> Sequence[jax
 
 
 def _expansion(order: int, singular: jax.Array, a: jax.Array) -> jax.Array:
+    exponents, shared = _exponents(a)
+    a *= jnp.exp2(-exponents).astype(a.dtype)
     u, s, vh = on_finite(sorted_svd, a)
     change = jnp.where(singular, reroute(jnp.zeros_like(a), a), 0)
     k, s = product(adjoint(u), change, adjoint(vh)), s.astype(a.dtype)
@@ -75,4 +91,4 @@ def _expansion(order: int, singular: jax.Array, a: jax.Array) -> jax.Array:
         total += jnp.sum(jnp.where(eye, 0, moved[None] * moved[:, None] - k * k.T) * but_two) / 2
     if order > 2:
         total += vanishing(change, 1, singular).sum() * jnp.exp(change.sum())
-    return total * jnp.linalg.slogdet(product(u, vh))[0]
+    return total * jnp.linalg.slogdet(product(u, vh))[0] * jnp.exp2(shared).astype(a.dtype)

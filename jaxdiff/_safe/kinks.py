@@ -25,6 +25,7 @@ from jaxdiff._safe.values import Values
 from jaxdiff._sharding import vary_alike
 
 _LONGEST_BODY = 600
+_PAIRWISE = {P.reduce_max: lax.max, P.reduce_min: lax.min}
 
 
 class KinkBuilder(Rewriter):
@@ -67,6 +68,10 @@ class KinkBuilder(Rewriter):
             self._spell_out(results, lambda: self._selected(step, operands))
         elif step.is_inner_product and self._rooted.issuperset(operands):
             results = [self._termwise(step, results[0], operands)]
+        elif step.primitive in _PAIRWISE and [
+            operands[0].shape[d] for d in step.params["axes"]
+        ] == [2]:
+            results = [self._pairwise(step, results[0], operands[0])]
         if not self._rooted.isdisjoint(operands) and (
             step.record.kind is not Kind.PRODUCT or step.is_inner_product
         ):
@@ -91,6 +96,16 @@ class KinkBuilder(Rewriter):
         result = self.call_many(lambda *xs: [reroute(*xs)], node, total)[0]
         self.internal.add(node)
         return result
+
+    def _pairwise(self, step: Step, node: Node, x: Node) -> Node:
+        """The extreme of two entries, as a step whose kink another's can cancel."""
+        (axis,) = step.params["axes"]
+
+        def formula(y: Any, x: Any) -> list[Any]:
+            entries = (lax.index_in_dim(x, i, axis, keepdims=False) for i in (0, 1))
+            return [reroute(y, _PAIRWISE[step.primitive](*entries))]
+
+        return node if x.aval.sharding.spec[axis] else self.call_many(formula, node, x)[0]
 
     def called(self, step: Step, operands: list[Node], results: list[Node]) -> list[Node]:
         super().called(step, operands, results)

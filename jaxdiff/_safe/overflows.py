@@ -17,6 +17,7 @@ from jax import lax
 from jaxdiff._core.compat import P
 from jaxdiff._core.flat import Builder
 from jaxdiff._core.ir import Node, Program, Step, on_demand
+from jaxdiff._safe.cuts import reroute
 from jaxdiff._safe.facts import Fact
 from jaxdiff._safe.marks import edit, hold, times_zero
 from jaxdiff._safe.traits import (
@@ -164,7 +165,8 @@ def _saturated(traits: Traits, builder: Builder, node: Node) -> Node:
         is_flat = lax.mul(depth, jnp.minimum(2 * power, 1)) >= least
         is_flat = lax.bitwise_and(is_flat, base == 0) & (y == 0)
         held = hold(y, is_flat, *rest[n + len(rates) :])
-        return lax.select(is_flat, held + _total(y, *map(times_zero, logits)), y)
+        zero = _total(y, *(times_zero(jnp.where(jnp.isinf(z), 0, z)) for z in logits))
+        return reroute(y, lax.select(is_flat, held + zero, y))
 
     logits = [s.operands[0] for s in sigmoids]
     return traits.alias(builder.call(flat, node, *step.operands, *logits, *others), node)

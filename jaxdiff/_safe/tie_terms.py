@@ -74,7 +74,11 @@ class Sequel(NamedTuple):
         factors, others = rest[: self.arity], rest[self.arity :]
         narrow, wide = noises(a, factors)
         is_smooth = not taken.has_failed and self._is_smooth(factors, others, narrow, wide)
-        noise = jnp.where(is_smooth, wide, -1 if self.is_ours else narrow)
+        noise = jnp.where(
+            jnp.broadcast_to(is_smooth, crowded.shape)[..., None],
+            wide,
+            -1 if self.is_ours else narrow,
+        )
         is_held = crowded & involved(tied_pairs(factors, noise)).any(axis=-1)
         return jnp.where(is_held[..., None], noise, -1), is_held.astype(noise.dtype)
 
@@ -155,10 +159,12 @@ class Sequel(NamedTuple):
         directions: Sequence[Direction],
         paths: Sequence[tuple[Direction, float]],
         depth: int,
+        by_matrix: bool = False,
     ) -> Iterator[jax.Array]:
         """For each result, the derivatives of its slopes, by order, path and direction.
 
         A path moves the factors, and the `moving` ones of the other arrays at some speed.
+        With `by_matrix` there is one result, each matrix's share of a generic sum of those judged.
         """
         chosen = [x for x, m in zip(others, moving, strict=True) if m]
         sizes = [jnp.where((x != 0) & jnp.isfinite(x), x, 1) for x in chosen]
@@ -168,8 +174,22 @@ class Sequel(NamedTuple):
             def fun(factors: Factors) -> Arrays:
                 return self.fun(*factors, *replaced(others, moving, chosen))
 
-            slope = jax.vmap(lambda d: jax.jvp(fun, (factors,), (d.at(factors),))[1])
-            return [slope(_stacked(directions))]
+            def slope(d: Direction) -> Any:
+                return jax.jvp(fun, (factors,), (d.at(factors),))[1]
+
+            def total(factors: Factors) -> jax.Array:
+                judged = enumerate(compress(fun(factors), self.judged))
+                terms = (_total(_finite(y) * random_like(y, 40 + i)) for i, y in judged)
+                return sum(
+                    (x.astype(factors[0].dtype) for x in terms), jnp.zeros((), factors[0].dtype)
+                )
+
+            def shares(d: Direction) -> Any:
+                pairs, rank = zip(gradient, d.at(factors), strict=True), factors[0].ndim - 1
+                return [sum((g * x).real.sum(range(rank, x.ndim)) for g, x in pairs)]
+
+            gradient = jax.grad(total)(list(factors)) if by_matrix else ()
+            return [jax.vmap(shares if by_matrix else slope)(_stacked(directions))]
 
         def along(path: tuple[Direction, jax.Array]) -> list[Any]:
             tangents = path[0].at(factors), [x * path[1].astype(x.dtype) for x in steps]
@@ -231,7 +251,7 @@ class Sequel(NamedTuple):
     def _is_smooth(
         self, factors: Factors, others: Arrays, narrow: jax.Array, wide: jax.Array
     ) -> jax.Array:
-        """Whether the limits are the quotients, to rounding, and lose no second derivative."""
+        """For each matrix, whether the limits are the quotients and lose no second derivative."""
         clusters, values = Clusters(factors, wide), factors[0]
         coupling, unit = clusters.generic_coupling(), clusters.unit[..., None, :]
         # A true tie has no quotient to fall back on, so it is judged less strictly.
@@ -249,20 +269,20 @@ class Sequel(NamedTuple):
         moving = [x and self.reads_vectors for x in self.varying]
 
         # Rows 0 and 3 are quotients, 1 and 4 the limits that match them, and the rest are scales.
-        is_level, has_no_torque, has_limit = [], [], []
-        found = self._slopes(factors, others, moving, directions, paths, 1)
-        for (slope, *_), (spread, *moved) in compress(found, self.judged):
-            rounding = max(resolution(x.dtype, values.shape[-1]) for x in (slope, values))
-            is_level += [_peak(slope[0] - spread[1]) <= rounding * _peak(slope[2], spread[0])]
-            if moved:
-                width = max(band(slope.dtype), band(values.dtype))
-                has_no_torque += [
-                    _peak(slope[3] - spread[4]) <= rounding * _peak(slope[5:], spread[3]),
-                    _peak(moved[0][3]) <= 32 * width * _peak(moved[0][5:], spread[3:]),
-                ]
-                has_limit += [_peak(spread[3]) > width * _peak(spread[5:])]
+        (((slope, *_), (spread, *moved)),) = self._slopes(
+            factors, others, moving, directions, paths, 1, True
+        )
+        dtypes = [values.dtype, *(x.dtype for x in compress(self.avals, self.judged))]
+        rounding = max(resolution(dtype, values.shape[-1]) for dtype in dtypes)
+        is_level = _peak(slope[:1] - spread[1:2]) <= rounding * _peak(slope[2:3], spread[:1])
+        if not moved:
+            return is_level
+        width = max(map(band, dtypes))
+        agrees = _peak(slope[3:4] - spread[4:5]) <= rounding * _peak(slope[5:], spread[3:4])
+        is_steady = _peak(moved[0][3:4]) <= 32 * width * _peak(moved[0][5:], spread[3:])
+        has_limit = _peak(spread[3:4]) > width * _peak(spread[5:])
         # Unequal slopes cost the Hessian, which is no loss if a limit has cost it already.
-        return _all(has_no_torque) & (_all(is_level) | ~_all([~x for x in has_limit]))
+        return agrees & is_steady & (is_level | has_limit)
 
 
 def _change(a: jax.Array, held: jax.Array) -> jax.Array:
@@ -310,5 +330,5 @@ def _finite(x: jax.Array) -> jax.Array:
 
 
 def _peak(*arrays: jax.Array) -> jax.Array:
-    """The largest finite magnitude."""
-    return functools.reduce(jnp.maximum, [_finite(jnp.abs(x)).max(initial=0) for x in arrays])
+    """The largest finite magnitude along the first axis."""
+    return _finite(jnp.abs(jnp.concatenate(arrays))).max(0)

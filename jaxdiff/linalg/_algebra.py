@@ -20,7 +20,7 @@ def product(*factors: jax.Array) -> jax.Array:
 
 
 def adjoint(x: jax.Array) -> jax.Array:
-    return x.T.conj()
+    return x.mT.conj()
 
 
 def hermitian_part(x: jax.Array) -> jax.Array:

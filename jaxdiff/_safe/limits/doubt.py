@@ -13,7 +13,7 @@ from jax import lax
 
 from jaxdiff._core.ir import Node
 from jaxdiff._safe.cuts import reroute
-from jaxdiff._safe.limits.emit import Arrays, placed
+from jaxdiff._safe.limits.emit import Arrays, placed, spread
 from jaxdiff._safe.limits.motion import direction, inputs, motion, upstream
 from jaxdiff._safe.limits.repair import Repair
 from jaxdiff._safe.limits.series import Names
@@ -35,8 +35,16 @@ def doubted(repair: Repair, node: Node, names: Names | None, suspects: Collectio
     forms, locus = repair.point.forms, repair.point.locus
     pivots = [x for x, _ in filter(None, (*locus.pivots, locus.partner))]
     own, shared = upstream(forms, pivots), upstream(forms, suspects)
-    causes = [x for x in own if x in shared and x.aval.dtype.kind != "c"]
-    moved, fixed = inputs(forms, [node], causes)
+    causes = [x for x in own if x in shared]
+    # A product of matrices is run again only if the pivot itself goes into it.
+    far = [
+        x
+        for x in own
+        if x in repair.point.sources and x not in shared and forms.leads_to({x}, {*suspects})
+    ]
+    moved, fixed = inputs(
+        forms, [node], [x for x in causes + far if x.aval.dtype.kind != "c"], not far
+    )
     if not moved:
         return node
     formula = forms.builder.between([*moved, *fixed], [node])
@@ -45,7 +53,7 @@ def doubted(repair: Repair, node: Node, names: Names | None, suspects: Collectio
         xs, others = values[: len(moved)], lax.stop_gradient(values[len(moved) :])
         at &= moves
         at = at.any() if names is None else placed(at, repair.names, names)
-        at = jnp.broadcast_to(at, y.shape)
+        at = spread(at, y)
 
         def near(*xs: Any) -> Any:
             return formula(*xs, *others)[0]
@@ -58,7 +66,7 @@ def doubted(repair: Repair, node: Node, names: Names | None, suspects: Collectio
 
         sloped, curved = lax.cond(at.any(), tests, lambda: [at, at])
         change = sum((direction(x, 1) * (x - lax.stop_gradient(x))).sum() for x in xs)
-        change = jnp.broadcast_to(change, y.shape).astype(y.dtype)
+        change = spread(change, y).astype(y.dtype)
         return [reroute(y, y + vanishing(change, 1, sloped) + vanishing(change, 2, curved))]
 
     return repair.emit(1, [node, motion(repair)[1], *moved, *fixed], refuse)[0]

@@ -14,6 +14,7 @@ from jaxdiff._core.ir import Node, made_by
 from jaxdiff._safe.cuts import reroute_p
 from jaxdiff._safe.kinks import KinkBuilder
 from jaxdiff._safe.limits.series import Algebra, Argument, Factor, Names, Series, T, Terms, named
+from jaxdiff._sharding import broadcast_like
 
 
 class Arrays:
@@ -91,6 +92,11 @@ def placed(x: Any, own: Sequence[int], names: Names) -> Any:
     shape = [x.shape[places.index(d)] if d in places else 1 for d in range(len(names))]
     x = lax.transpose(x, sorted(range(len(own)), key=places.__getitem__))
     return lax.broadcast_in_dim(x, shape, sorted(places))
+
+
+def spread(x: Any, like: Any) -> Any:
+    """Broadcasts a scalar, or an array of the same rank, to the shape and sharding of another."""
+    return broadcast_like(x, jax.typeof(like), range(jnp.ndim(x)))
 
 
 def cast(x: Any, dtype: Any) -> Any:

@@ -144,6 +144,8 @@ class Expansion:
         xs = [operand() for operand in operands]
         if not first.is_inexact:
             return self._discrete(step, name, xs)
+        if name == "div" and self._side:
+            xs[1] = switches.divisor(point, step, xs[1])
         if name in functions.KNOWN or name in special.FORMULAS:
             switches.resolve(point, step, xs[name == "div"])
             return special.FORMULAS.get(name, functools.partial(functions.apply, name))(*xs)
@@ -226,7 +228,8 @@ class Expansion:
         if not self._side:
             return value
         if found.bound:
-            bound = found.bound * sum(map(axes.size_of, found.bases))
+            count = sum(map(axes.size_of, found.bases))
+            bound = found.bound * (count if isinstance(count, int) else _LONGEST_ROW)
             point.widths.append((algebra.constant(bound), algebra.factor(T)))
         point.resolved.add(step)
         return switches.flipped(value, step, is_wide=bool(found.bound))

@@ -18,6 +18,7 @@ from jaxdiff._safe.limits.series import Algebra, Hidden, Wild
 from jaxdiff._safe.squares import is_variance
 
 NARROW = 2e-5  # A guard this narrow only keeps a point out. `isclose` is half as wide.
+NARROW_SQUARE = 2e-7  # The same for a guard on a square. It lets the epsilon of float32 pass.
 COMPARISONS = {getattr(P, x): getattr(operator, x) for x in ("eq", "ne", "lt", "le", "gt", "ge")}
 _FOLDED: dict[Any, Callable[..., Any]] = COMPARISONS | {
     P.abs: abs,

@@ -253,6 +253,8 @@ def _without_cancelled_poles(x: Series) -> Series:
 
 
 def _pow(x: Series, y: Series) -> Series:
+    if y.number is not None and not cmath.isfinite(y.number):
+        raise Hidden
     if isinstance(y.number, float):
         return power(x, y.number).like(y)
     if x.lowest != 0 or y.lowest < 0:

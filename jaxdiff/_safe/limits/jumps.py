@@ -18,7 +18,7 @@ from jaxdiff._core.ir import Node, Step, is_inexact, on_demand, replaced
 from jaxdiff._core.primitives import Kind, Linear
 from jaxdiff._safe.cuts import reroute
 from jaxdiff._safe.limits.axes import View
-from jaxdiff._safe.limits.emit import Arrays, placed
+from jaxdiff._safe.limits.emit import Arrays, placed, spread
 from jaxdiff._safe.limits.forms import Forms
 from jaxdiff._safe.limits.motion import motion, upstream
 from jaxdiff._safe.limits.region import End
@@ -45,7 +45,7 @@ class Jumps:
         self._leaving: list[tuple[Repair, End, int]] = []
         self._escapes: dict[Node, Sequence[Step]] = {}  # The series have dealt with other users.
         self._starts: dict[Held, Callable[[], Node]] = {}
-        self._terms: dict[Held, list[tuple[Step, Held, list[Node]]]] = {}
+        self._terms: dict[Held, list[tuple[Step, Held, Callable[..., Any]]]] = {}
         self._probes: dict[Held, Node] = {}
 
     def leave(self, repair: Repair, end: End) -> None:
@@ -74,13 +74,7 @@ class Jumps:
     def probe(self, held: Held) -> Node:
         def find(held: Held) -> None:
             terms = [self._starts[held]()] if held in self._starts else []
-            for step, x, factors in self._terms.get(held, ()):
-                passed = functools.partial(
-                    _passed,
-                    step,
-                    held[0].position,
-                    *([z in nodes for z in step.operands] for nodes in ([x[0]], factors)),
-                )
+            for step, x, passed in self._terms.get(held, ()):
                 terms.append(self._builder.call(passed, self._probes[x], *step.operands))
             self._probes[held] = self._builder.call(lambda *xs: sum(xs[1:], xs[0]), *terms)
 
@@ -110,10 +104,12 @@ class Jumps:
             for rise, factors in (
                 self._ways(step, x) if step in self._escapes.get(x, [step]) else ()
             ):
+                flags = [[z in nodes for z in step.operands] for nodes in ([x], factors)]
                 for y in results:
+                    passed = functools.partial(_passed, step, y.position, *flags)
                     for order in sorted(self._orders[x]):
                         new = min(order + rise, 1)
-                        self._terms.setdefault((y, new), []).append((step, (x, order), factors))
+                        self._terms.setdefault((y, new), []).append((step, (x, order), passed))
                         self._orders.setdefault(y, set()).update([new] * (new < 1))
                     self._causes.setdefault(y, set()).update(self._causes[x])
 
@@ -130,7 +126,7 @@ class Jumps:
 def _probe(repair: Repair, view: View) -> Node:
     def probe(arrays: Arrays, at: Any, kink: Any, y: Any, change: Any, moves: Any) -> list[Any]:
         zeros = placed(vanishing(change, 1, at & moves), repair.names, view[1])
-        return [jnp.broadcast_to(zeros.astype(y.dtype), y.shape)]
+        return [spread(zeros.astype(y.dtype), y)]
 
     return repair.emit(1, [view[0], *motion(repair)], probe)[0]
 
@@ -153,5 +149,5 @@ def _passed(
     raised = (jnp.where(x == 0, 1, x) for x in compress(xs, factors))
     ones = slope(replaced(xs, factors, raised))
     if step.record.kind is Kind.ENTRYWISE:
-        return jnp.where(jnp.broadcast_to(zeros[0], ones.shape), ones, 0)
+        return jnp.where(spread(zeros[0], ones), ones, 0)
     return jnp.where(jnp.array([zero.any() for zero in zeros]).any(), ones - slope(xs), 0)

@@ -15,7 +15,7 @@ from jaxdiff._core.primitives import Kind, Linear
 from jaxdiff._safe.limits.axes import View
 from jaxdiff._safe.limits.emit import placed
 from jaxdiff._safe.limits.series import Argument, Hidden, Series, T, named, product
-from jaxdiff._sharding import vary_alike
+from jaxdiff._sharding import broadcast_like, vary_alike
 
 _SMALL = 16  # Longer sums are products of matrices, which are too dear to repeat for each order.
 
@@ -164,7 +164,9 @@ def _applied(view: View, step: Step, operands: list[View], of: Callable[[View], 
             arguments.append(Argument(c.key, (*extra, *x_names), aval))
 
         def make(*arrays: Any) -> Any:
-            return bind(step, vary_alike(*arrays))[node.position]
+            pairs = zip(arrays, step.operands, strict=True)
+            split = (broadcast_like(x, z.aval, range(x.ndim)) for x, z in pairs)
+            return bind(step, vary_alike(*split))[node.position]
 
         for _ in extra:
             make = jax.vmap(make)

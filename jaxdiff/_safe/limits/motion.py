@@ -9,13 +9,14 @@ from jax import lax
 
 from jaxdiff._core.ir import Node, Step
 from jaxdiff._core.primitives import Kind
-from jaxdiff._safe.limits.emit import Arrays, laid
+from jaxdiff._safe.limits.emit import Arrays, laid, spread
 from jaxdiff._safe.limits.forms import Forms
 from jaxdiff._safe.limits.repair import Repair
 from jaxdiff._safe.sequels import is_end
+from jaxdiff._sharding import vary_alike
 
 _REACH = 14  # How many steps upstream a common cause is looked for.
-_MOST_STEPS = 300
+_MOST_STEPS = 2000
 
 
 def motion(repair: Repair) -> list[Node]:
@@ -54,7 +55,7 @@ def motion(repair: Repair) -> list[Node]:
         tangents = tuple(direction(x, i) for i, x in enumerate(xs))
         speed = jax.jvp(lambda *xs: change(pivots_at(*xs, *others)), xs, tangents)[1]
         found = change(values[m:]), locus.is_total | (speed != 0)
-        return [jnp.broadcast_to(x, at.shape) for x in found]
+        return [spread(x, at) for x in found]
 
     return repair.emit(1, [*moved, *fixed, *pivots], find)
 
@@ -63,7 +64,7 @@ def direction(like: Any, seed: int) -> Any:
     """Entries of either sign, with no pattern."""
     count = lax.iota("float32", like.size).reshape(like.shape)
     wave = jnp.sin(2.399963 * (count + 1) * (1 + seed * 0.371) + seed)
-    return (wave + jnp.sign(wave) / 2).astype(like.dtype)
+    return vary_alike(like, spread((wave + jnp.sign(wave) / 2).astype(like.dtype), like))[1]
 
 
 def _is_cheap(step: Step) -> bool:
@@ -81,14 +82,21 @@ def upstream(forms: Forms, nodes: Collection[Node]) -> dict[Node, None]:
     return found
 
 
-def inputs(forms: Forms, outputs: list[Node], causes: list[Node]) -> tuple[list[Node], list[Node]]:
+def inputs(
+    forms: Forms, outputs: list[Node], causes: list[Node], cheap: bool = True
+) -> tuple[list[Node], list[Node]]:
     """The latest causes that lead to some outputs, and all else that those are made from."""
     builder, moved, fixed, pending = forms.builder, [], [], list(outputs)
     first = min(map(builder.rank, causes), default=0)
     for node in pending:
         if node in causes:
             moved.append(node)
-        elif node.step is None or builder.rank(node) < first or not _is_cheap(node.step):
+        elif (
+            node.step is None
+            or builder.rank(node) < first
+            or is_end(node.step)
+            or (cheap and not _is_cheap(node.step))
+        ):
             fixed.append(node)
         else:
             pending += [x for x in dict.fromkeys(node.step.operands) if x not in pending]

@@ -14,6 +14,7 @@ from jaxdiff._safe.limits.series import Undefined
 from jaxdiff._safe.limits.verdict import Verdict
 
 _MOST_STEPS = 400
+_LONGEST_SUM = 12  # Each term of a total of many losses would be followed to its end.
 _PATIENCE = 24  # So many steps after a repair that may not apply, a later one is still looked for.
 
 
@@ -131,7 +132,8 @@ class Region:
                 for series in self._sides.values():
                     series.unflip(view)
                 return
-        self._pass_on(view, _State() if repaired is None else _State(repaired, age + 1))
+        if len(verdict.limit.terms) <= _LONGEST_SUM:
+            self._pass_on(view, _State() if repaired is None else _State(repaired, age + 1))
         if can_end and is_open:
             self._open[view] = verdict
 

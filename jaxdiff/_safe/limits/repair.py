@@ -13,7 +13,7 @@ from jaxdiff._inputs import working_dtype
 from jaxdiff._safe.cuts import reroute
 from jaxdiff._safe.limits import axes, linear
 from jaxdiff._safe.limits.axes import View
-from jaxdiff._safe.limits.emit import Arrays, cast, emit, laid, placed
+from jaxdiff._safe.limits.emit import Arrays, cast, emit, laid, placed, spread
 from jaxdiff._safe.limits.forms import NARROW
 from jaxdiff._safe.limits.point import Point
 from jaxdiff._safe.limits.series import Names, Series, Tag
@@ -21,6 +21,7 @@ from jaxdiff._safe.limits.verdict import AGREEMENT, Verdict
 from jaxdiff._safe.remainder import vanishing
 
 ULPS = 32  # What a few operations may leave of terms that cancel.
+_NEGLIGIBLE = 1e-4
 
 
 class Repair:
@@ -68,7 +69,8 @@ class Repair:
             t = t.real if point.locus.unit == 2 else t
             size, scale = abs(t), arrays.size(self._scale, names)
             # A pivot that is computed lands on its target only up to rounding.
-            inside, arrays.t = size <= self._blur + 4 * point.algebra.eps * scale, (size, names)
+            eps = float(jnp.finfo(point.locus.pivots[0][0].aval.dtype).eps)
+            inside, arrays.t = size <= self._blur + 4 * eps * scale, (size, names)
             for bound, term in {(a.key, b.key): (a, b) for a, b in point.widths}.values():
                 own = (*names, *sorted({*bound.sizes, *term.sizes} - {*names}))
                 is_in = abs(arrays.of(term, own)) <= 1.001 * arrays.size(bound, own)
@@ -130,10 +132,10 @@ class Repair:
                 tests.append(arrays.size(Series(point.algebra, terms), names) != 0)
             if any(map(forms.varies, jump.leaves - held - unclear)):
                 value = value + arrays.holding(held | unclear).of(jump, names)
-            ok = jnp.broadcast_to(functools.reduce(operator.and_, tests), y.shape)
+            ok = spread(functools.reduce(operator.and_, tests), y)
             if error < math.inf:
                 value = value + self._remainder(arrays, names, ok, error)
-            value = jnp.broadcast_to(cast(value, y.dtype), y.shape)
+            value = spread(cast(value, y.dtype), y)
             return [
                 reroute(
                     jnp.where(ok & jnp.isnan(y), value, y) if fills else y, jnp.where(ok, value, y)
@@ -160,9 +162,20 @@ class Repair:
         for terms, wanted in verdict.series.tagged(Tag.GIVEN):
             yield arrays.of(Series(algebra, dict(terms)), names) == wanted
         # Where another singularity meets this one, a coefficient is not finite.
-        parts = (verdict.limit + verdict.polynomial[0]).graded().values()
+        moving, error = verdict.polynomial
+        parts = (verdict.limit + moving).graded().values()
         if arrays_of := [c for c in parts if c.lowest == 0 and c.number is None]:
             yield jnp.isfinite(sum(arrays.of(c, names) for c in arrays_of))
+        # Beside the point, the terms that are left out must be negligible.
+        *lower, last = [c.at(g) for g, c in (verdict.limit + moving).graded().items()] or [None]
+        if (
+            last
+            and lower
+            and error < math.inf
+            and (self._blur or self._scale.terms or self.point.widths)
+        ):
+            total = sum(abs(arrays.of(term, names)) for term in lower)
+            yield abs(arrays.of(last, names)) <= _NEGLIGIBLE * total
         if verdict.is_wide and verdict.limit.terms and not verdict.is_gentle:
             # On the formula's own scale the band may not be narrow at all.
             yield (abs(value - limit) <= 30 * AGREEMENT * abs(limit)) | (limit == 0)
@@ -182,7 +195,7 @@ class Repair:
         )
 
     def _remainder(self, arrays: Arrays, names: Names, ok: Any, error: float) -> Any:
-        t = jnp.broadcast_to(placed(*arrays.t, names), ok.shape)
+        t = spread(placed(*arrays.t, names), ok)
         if self.point.locus.unit == 1:
             return vanishing(t, max(math.ceil(error), 1), ok)
         # Only at zero itself is a sum of squares small of the second order.

@@ -22,7 +22,7 @@ from jaxdiff._safe.cuts import reroute
 from jaxdiff._safe.kinks import KinkBuilder
 from jaxdiff._safe.limits import axes
 from jaxdiff._safe.limits.axes import View
-from jaxdiff._safe.limits.emit import Arrays, cast, laid, placed
+from jaxdiff._safe.limits.emit import Arrays, cast, laid, placed, spread
 from jaxdiff._safe.limits.forms import Forms
 from jaxdiff._safe.limits.functions import power
 from jaxdiff._safe.limits.region import End
@@ -130,7 +130,7 @@ class Roots:
                 laid(zero, zero_names, names),
             ]
             found += [arrays.of(scale, names)] * (scale.number is None)
-            return vary_alike(y, *(jnp.broadcast_to(cast(x, y.dtype), y.shape) for x in found))[1:]
+            return vary_alike(y, *(spread(cast(x, y.dtype), y) for x in found))[1:]
 
         new = repair.emit(1, [node, zero], marked)[0] if is_curved or is_rough else node
         if not (users or exits):

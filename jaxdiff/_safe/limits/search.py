@@ -13,6 +13,7 @@ from jax import lax
 from jaxdiff._core.compat import P
 from jaxdiff._core.ir import Node, Step, made_by
 from jaxdiff._core.primitives import Linear
+from jaxdiff._inputs import working_dtype
 from jaxdiff._safe.cuts import reroute
 from jaxdiff._safe.kinks import KinkBuilder
 from jaxdiff._safe.limits import axes, sites
@@ -27,7 +28,7 @@ from jaxdiff._safe.limits.roots import Root, Roots
 from jaxdiff._safe.limits.series import Algebra, Series, Tag
 from jaxdiff._safe.limits.sites import Locus, Opener
 from jaxdiff._safe.rewrite import Rewriter
-from jaxdiff._safe.squares import floored, is_variance
+from jaxdiff._safe.squares import floored, is_variance, rearranges
 
 _SPANS = (6, 10, 16)  # Each pole that cancels uses up an order.
 
@@ -59,15 +60,16 @@ class _Search:
             and builder.internal.isdisjoint(step.results)
             for opener in sites.openers(forms, step, builder.repairs_values or step in tested)
         )
-        first = defaultdict(list)
+        first, copied = defaultdict(list), _copied([group[0].locus for group in groups])
         for group in groups:
             first[group[0].result[0].step].append(group)
         for step in steps:
             self._roots.let_out(step)
             for group in first[step]:
                 is_new = any(x.result[0].step not in self._resolved for x in group)
-                if is_new and not _is_lone_switch(group):
-                    self._settle(group)
+                is_shared = group[0].locus in copied
+                if is_new and (is_shared or not _is_lone_switch(group)):
+                    self._settle(group, is_shared=is_shared)
                     for further in _by_locus(y for x in group for y in sites.beyond(forms, x)):
                         self._settle(further)
         self._jumps.refuse()
@@ -80,7 +82,9 @@ class _Search:
         t = root.t, view[1]
         self._settle([Opener(view, Locus((t,), 2, is_total=True), (t, 1.0))], root)
 
-    def _settle(self, openers: Sequence[Opener], root: Root | None = None) -> None:
+    def _settle(
+        self, openers: Sequence[Opener], root: Root | None = None, is_shared: bool = False
+    ) -> None:
         builder, (start, locus, *_) = self._builder, openers[0]
 
         def current(x: View) -> View:
@@ -94,7 +98,7 @@ class _Search:
         }
         if root:
             known[start] = functools.partial(root.series, start)
-        eps = float(jnp.finfo(pivots[0][0].aval.dtype).eps)
+        eps = float(jnp.finfo(working_dtype(pivots[0][0].aval.dtype)).eps)
         for span in _SPANS:
             point = Point(self._forms, locus, Algebra(locus.unit, span, eps), known, self._resolved)
             region = Region(point, [x.result for x in openers], self._real)
@@ -102,7 +106,9 @@ class _Search:
                 break
         total = next((x.total[0] for x in openers if x.total), None)
         repair = Repair(point, totals, total, max(x.blur for x in openers))
-        self._close(repair, region, root, total)
+        # Kinks that part ways may cancel later, so they all take one side.
+        is_shared |= sum(end.verdict.has_kink for end in region.ends) > 1
+        self._close(repair, region, root, total, is_shared)
         found = {end.view: end.verdict.suspects for end in (*region.hidden, *region.ends)}
         doubts = [(view, suspects) for view, suspects in found.items() if suspects]
         factors = _by_locus(y for x in openers for y in sites.by_factor(self._forms, x))
@@ -128,10 +134,10 @@ class _Search:
                     found[step] = step.results[0]
         return [y for y in found.values() if y not in self._builder.internal]
 
-    def _close(self, repair: Repair, region: Region, root: Root | None, total: View | None) -> None:
+    def _close(
+        self, repair: Repair, region: Region, root: Root | None, total: View | None, is_shared: bool
+    ) -> None:
         builder, ends, onward, done = self._builder, region.ends, [], set[View]()
-        # Kinks that part ways may cancel later, so they all take one side.
-        is_shared = sum(end.verdict.has_kink for end in ends) > 1
         for end in reversed(ends):
             node, verdict = end.view[0], end.verdict
             before = builder.users(node)
@@ -200,6 +206,17 @@ def _by_locus(openers: Iterable[Opener]) -> list[list[Opener]]:
     return list(groups.values())
 
 
+def _copied(loci: Sequence[Locus]) -> set[Locus]:
+    """The loci of which one has its pivot from another's, by indexing or the like."""
+    plain = {(x.pivots[0][0], x.target): x for x in loci if x.unit == 1 and not x.partner}
+    found = set()
+    for (node, target), locus in plain.items():
+        while node.step and rearranges(node.step):
+            node = node.step.operands[0]
+            found |= {locus, plain[node, target]} if (node, target) in plain else set()
+    return found
+
+
 def _is_lone_switch(openers: Sequence[Opener]) -> bool:
     """Whether JAX's derivative is that of one side, with no singularity that it could hide."""
     ((node, _), locus, *_), *others = openers
@@ -208,7 +225,7 @@ def _is_lone_switch(openers: Sequence[Opener]) -> bool:
     return (
         not others
         and locus.unit == 1
-        and (name == "abs" or (name in sites.ONE_SIDED and not is_round))
+        and (name == "abs" or (name in sites.COMPARED and not is_round))
     )
 
 

@@ -8,10 +8,12 @@ import jax.numpy as jnp
 
 from jaxdiff._core.compat import P
 from jaxdiff._core.ir import Step, made_by
+from jaxdiff._safe.cuts import reroute_p
 from jaxdiff._safe.limits import axes, vectors
 from jaxdiff._safe.limits.axes import View
 from jaxdiff._safe.limits.forms import NARROW, Forms, name_of
 from jaxdiff._safe.limits.series import named
+from jaxdiff._safe.squares import floored
 
 # The values that each takes at a point which is simple, and those points.
 _POINTS: dict[Any, dict[float, float]] = {
@@ -26,7 +28,8 @@ _EDGES = {
     **dict.fromkeys(("bessel_i0e", "bessel_i1e", "i0", "_i0"), (0,)),
     **{"acos": (1, -1), "asin": (1, -1), "acosh": (1,), "log1p": (-1,), "logit": (0, 1)},
 }
-ONE_SIDED = ("lt", "le", "gt", "ge", "max", "min", "clamp")
+COMPARED = ("lt", "le", "gt", "ge")
+ONE_SIDED = (*COMPARED, "max", "min", "clamp")
 _CANDIDATES = {*_EDGES, *ONE_SIDED, "eq", "ne", "pow", "and", "or", "reduce_and", "reduce_or"}
 
 
@@ -55,12 +58,14 @@ class Opener(NamedTuple):
     Attributes:
         total: A multiple of t that the program computes, and the factor.
         blur: Within this distance of the point, the step cannot tell it from the point.
+        wave: The locus of a periodic function on the way, which has further points.
     """
 
     result: View
     locus: Locus
     total: tuple[View, float] | None = None
     blur: float = 0.0
+    wave: Locus | None = None
 
 
 def openers(forms: Forms, step: Step, divisions: bool) -> Iterator[Opener]:
@@ -81,7 +86,8 @@ def openers(forms: Forms, step: Step, divisions: bool) -> Iterator[Opener]:
         pairs = [(x, edge) for edge in _EDGES[name]]
     elif name in ("pow", "integer_pow"):
         p = forms.constant(others[0][0]) if others else step.params["y"]
-        pairs = [(x, 0)] * bool(isinstance(p, int | float) and (p % 1 or (divisions and p < 0)))
+        is_number = isinstance(p, int | float) and math.isfinite(p)
+        pairs = [(x, 0)] * bool(is_number and (p % 1 or (divisions and p < 0)))
     elif name == "div":
         pairs = [(others[0], 0)]
     else:
@@ -112,12 +118,8 @@ def beyond(forms: Forms, opener: Opener) -> Iterator[Opener]:
                 yield from map(_canonical, filter(None, [_solved(forms, result, x, 0)]))
             elif step and step.primitive is P.mul and len(factors) < 8:
                 factors += axes.operands(*x)
-    elif locus.unit == 1 and result[0].aval.dtype == bool:
-        for view in axes.operands(*result):
-            x, _, shift = forms.affine(view)
-            x = forms.affine(axes.operands(*x)[0])[0] if made_by(x[0], P.abs) else x
-            if not shift and made_by(x[0], P.sin, P.tan) and forms.varies(x[0]):
-                yield _canonical(Opener(result, Locus((x,))))
+    elif opener.wave and result[0].aval.dtype == bool:
+        yield _canonical(Opener(result, opener.wave))
 
 
 def _equation(
@@ -138,13 +140,13 @@ def _equation(
 
 def _solved(forms: Forms, result: View, x: View, target: float) -> Opener | None:
     """Follows x = target upstream, as far as it can be solved."""
-    blur = 0.0
+    blur, wave = 0.0, None
     while forms.varies(x[0]):
         if target == 0 and forms.is_distance(forms.unmoved(x)):
             return Opener(result, Locus((forms.unmoved(x),), sides=(1,)))
         x, scale, shift = forms.affine(x)
         target, step, xs = (target - shift) / scale + 0.0, x[0].step, axes.operands(*x)
-        if target < 0 and (x[0] in forms.builder.squares or made_by(x[0], P.max, P.abs, P.exp)):
+        if target < 0 and _is_magnitude(forms, x):
             return None
         if target == 0 and (found := _vector(forms, result, x)):
             return found
@@ -156,13 +158,23 @@ def _solved(forms: Forms, result: View, x: View, target: float) -> Opener | None
             eps = float(jnp.finfo(x[0].aval.dtype).eps)
             if target:
                 blur = 4 * eps if step.primitive is P.exp else 2 * eps**0.5
+            if step.primitive in (P.sin, P.cos, P.tan):
+                wave = wave or Locus((x,), 1, target)
             x, target = xs[0], _POINTS[step.primitive][target]
         elif step.primitive in (P.add, P.sub):
             sign = 1.0 if step.primitive is P.sub else -1.0
-            return _paired(forms, result, xs[0], xs[1], sign, target)
+            found = _paired(forms, result, xs[0], xs[1], sign, target)
+            return found and found._replace(wave=wave)
         else:
             break
-    return Opener(result, Locus((x,), 1, target), None, blur) if forms.varies(x[0]) else None
+    return Opener(result, Locus((x,), 1, target), None, blur, wave) if forms.varies(x[0]) else None
+
+
+def _is_magnitude(forms: Forms, x: View) -> bool:
+    """Whether it cannot be negative."""
+    step = made_by(x[0], reroute_p)
+    is_floored = floored(step.operands[0].step if step else x[0].step)
+    return bool(is_floored or made_by(x[0], P.exp) or vectors.terms_of(forms, x))
 
 
 def _is_power(forms: Forms, step: Step) -> bool:
@@ -219,7 +231,7 @@ def _vector(forms: Forms, result: View, x: View) -> Opener | None:
 
 def _canonical(opener: Opener) -> Opener:
     """Numbers the axes along which t varies in the order in which the pivots have them."""
-    result, locus, total, blur = opener
+    result, locus, total, blur, wave = opener
     views = [*locus.pivots, *filter(None, [locus.partner])]
     own = dict.fromkeys(name for _, names in views for name in named(names) if name < 0)
     numbers: dict[int | None, int] = {name: -1 - i for i, name in enumerate(own)}
@@ -229,4 +241,5 @@ def _canonical(opener: Opener) -> Opener:
 
     partner = locus.partner and renamed(locus.partner)
     locus = locus._replace(pivots=tuple(map(renamed, locus.pivots)), partner=partner)
-    return Opener(renamed(result), locus, total and (renamed(total[0]), total[1]), blur)
+    wave = wave and wave._replace(pivots=tuple(map(renamed, wave.pivots)))
+    return Opener(renamed(result), locus, total and (renamed(total[0]), total[1]), blur, wave)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxdiff._core.compat import P
 from jaxdiff._core.ir import Step
 from jaxdiff._safe.limits import functions, linear
-from jaxdiff._safe.limits.forms import COMPARISONS, NARROW
+from jaxdiff._safe.limits.forms import COMPARISONS, NARROW, NARROW_SQUARE
 from jaxdiff._safe.limits.point import Point
 from jaxdiff._safe.limits.series import Lazy, Note, Series, T, Tag
 
@@ -40,7 +40,7 @@ def compared(point: Point, step: Step, name: str, x: Series, is_floor: bool = Fa
     inherited = [note for note in x.notes if note.tag is not Tag.SINGULAR]
     literal, sizes = _against_zero(name, start), list(map(abs, start.terms.values()))
     is_guard = is_floor or step.primitive in COMPARISONS
-    is_near = all(size <= is_guard * NARROW * max(1, abs(point.locus.target)) for size in sizes)
+    is_near = all(size <= is_guard * _width(point, rest) for size in sizes)
     if not rest.terms or not all(map(cmath.isfinite, sizes)) or not (is_near or x.lowest < 0):
         return literal.noting(*inherited)
 
@@ -58,6 +58,21 @@ def compared(point: Point, step: Step, name: str, x: Series, is_floor: bool = Fa
     if sizes and x.lowest >= 0:
         point.widths.append((start, first.at(grade)))
     return flipped(found, step, is_wide=bool(sizes))
+
+
+def _width(point: Point, x: Series) -> float:
+    return NARROW_SQUARE if x.lowest >= 2 else NARROW * max(1, abs(point.locus.target))
+
+
+def divisor(point: Point, step: Step, x: Series) -> Series:
+    """A divisor without the tiny number that only keeps it from zero, as in `r + 1e-30`."""
+    start, rest = x.split()
+    is_floor = isinstance(start.number, float) and 0 < start.number <= _width(point, rest)
+    if not is_floor or not rest.terms or rest.lowest <= 0 or not x.notes:
+        return x
+    grade, first = functions.leading(rest)
+    point.widths.append((start, first.at(grade)))
+    return flipped(rest, step, is_wide=True)
 
 
 def flipped(x: Series, step: Step, is_wide: bool = False) -> Series:

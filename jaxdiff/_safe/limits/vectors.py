@@ -6,7 +6,7 @@ from jaxdiff._core.compat import P
 from jaxdiff._core.ir import made_by
 from jaxdiff._safe.limits import axes
 from jaxdiff._safe.limits.axes import View
-from jaxdiff._safe.limits.forms import COMPARISONS, NARROW, Forms
+from jaxdiff._safe.limits.forms import COMPARISONS, NARROW, NARROW_SQUARE, Forms
 from jaxdiff._safe.limits.series import named
 
 
@@ -102,6 +102,7 @@ def _comparison(forms: Forms, x: View, xs: list[View]) -> VectorTest | None:
     assert x[0].step is not None
     primitive, i = x[0].step.primitive, int(forms.constant(xs[0][0]) is not None)
     bound, (z, _, shift) = forms.constant(xs[1 - i][0]), forms.affine(xs[i])
+    bound = 0.0 if bound == 0 else bound  # It may be complex.
     if not isinstance(bound, float) or not 0 <= bound <= NARROW or not z[0].is_inexact or shift:
         return None
     is_root = bool(made_by(z[0], P.sqrt))
@@ -110,5 +111,7 @@ def _comparison(forms: Forms, x: View, xs: list[View]) -> VectorTest | None:
     if at_zero == beyond or not (terms or primitive in (P.eq, P.ne)):
         return None
     is_squared = terms and terms[0].weight and not is_root
+    if is_squared and bound > NARROW_SQUARE:
+        return None
     bases = gathered(forms, [term.base for term in terms] or [z])
     return VectorTest(bases, bound if is_squared else bound**2, at_zero)

@@ -146,11 +146,7 @@ class Verdict:
             return False
         if not self.is_singular:
             # A band is a guard only around a singularity. At a tie, a maximum takes both slopes.
-            is_tie = len(self.flips) == 1 and {s.primitive for s in self.flips} <= {
-                P.max,
-                P.min,
-                P.clamp,
-            }
+            is_tie = [s.primitive in (P.max, P.min, P.clamp) for s in self.flips] == [True]
             is_idle = (is_tie and self.gap.terms) or (is_flat and not self.is_exact)
             return not (self.followed or self.is_wide or is_idle)
         is_infinite = any((g.order, -g.logs) < (0, 0) for g in self.rough)
