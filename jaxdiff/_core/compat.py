@@ -564,8 +564,8 @@ SLICING = {
 }
 # The functions behind Python's operators.
 OPERATORS = ("add", "divide", "matmul", "multiply", "power", "subtract", "true_divide")
-# The name of the `jit` that `jnp.hypot` is.
-HYPOT = "hypot"
+# The names of the `jit`s that these functions of `jnp` are.
+HYPOT, SIGNBIT = "hypot", "signbit"
 # The names of functions that have rules. Those with an underscore have none in JAX 0.10.
 XLOGY = ("xlogy", "xlog1py")
 LOG_SUM_EXP = ("logaddexp", "logaddexp2", "_logsumexp_impl")

@@ -4,6 +4,7 @@
 those. Only loops, branches and the like keep programs of their own.
 """
 
+import hashlib
 from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any, Self
@@ -150,8 +151,13 @@ class Builder:
         """The node of a value that the program closes over."""
         if isinstance(value, jax.core.Tracer) and (node := self._computed(value)) is not None:
             return node
-        is_number = isinstance(value, np.ndarray | np.number | int | float) and not aval.shape
-        key = (np.asarray(value).tobytes(), aval) if is_number else id(value)
+        # JAX copies a NumPy array each time that it is used.
+        is_on_host = isinstance(value, np.ndarray | np.number | int | float)
+        key = (
+            (hashlib.sha256(np.asarray(value).tobytes()).digest(), aval)
+            if is_on_host
+            else id(value)
+        )
         if key not in self._constants:
             self._constants[key] = Node(aval, None, value)
             if not isinstance(value, jax.core.Tracer):

@@ -168,6 +168,14 @@ class Clusters:
         """Values near `x` that have each tie exactly."""
         return jnp.where(self._null, 0, self._largest(x))
 
+    def generic_tie(self, factors: Factors) -> Factors:
+        """Factors that have each tie exactly, in a basis that the code cannot favour."""
+        x = jnp.where(self._same & _columns(self.involved), random_like(self._square, 30), 0)
+        eye = lax.broadcast_to_rank(jnp.eye(x.shape[-1], dtype=x.dtype), x.ndim)
+        turn = (x - adjoint(x)) / (4 * math.sqrt(x.shape[-1]))
+        rotation = jnp.linalg.solve(eye - turn, eye + turn)
+        return flipped([self.joined(factors[0]), *(product(q, rotation) for q in self._sides)])
+
     def coupling(self, change: jax.Array) -> Coupling:
         u, v = self._sides[0], self._sides[-1]
         images = [product(change, v), *([product(adjoint(change), u)] if self._is_thin else [])]

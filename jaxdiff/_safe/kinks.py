@@ -19,6 +19,7 @@ from jaxdiff._core.ir import Node, Program, Step, made_by
 from jaxdiff._core.primitives import Kind
 from jaxdiff._rule.refusal import curvature_p
 from jaxdiff._safe.cuts import nonzero, reroute
+from jaxdiff._safe.facts import is_flat
 from jaxdiff._safe.rewrite import Rewriter
 from jaxdiff._safe.squares import Squares
 from jaxdiff._safe.values import Values
@@ -109,8 +110,11 @@ class KinkBuilder(Rewriter):
 
     def called(self, step: Step, operands: list[Node], results: list[Node]) -> list[Node]:
         super().called(step, operands, results)
+        name = step.params.get("name") if is_library_call(step) else None
+        if name == compat.SIGNBIT and self.varies(operands[0]):
+            self._spell_out(results, lambda: self._traced(lambda x: [x < 0], operands))
         # `hypot` rescales its arguments, which hides its squares and leaves it a slope of ½ at 0.
-        if step.params.get("name") != compat.HYPOT or not is_library_call(step):
+        if name != compat.HYPOT:
             return results
         pending = list(results)
         while pending:
@@ -201,12 +205,16 @@ class KinkBuilder(Rewriter):
             return False
         tested = set(step.operands[: isinstance(step.control, control.Cond)])
         for _ in range(12):
-            tested = {
-                x for y in tested for x in (y.step.operands if y.step and not y.is_inexact else [y])
-            }
+            tested = {x for y in tested for x in self._deciding(y)}
         is_guard = any(x.is_inexact and (self.repairs_values or self.varies(x)) for x in tested)
         has_jump = any(inner.roots.has_jump for inner in self.inner[step])
         return is_guard or has_jump or len(self._rooted.intersection(step.operands)) > 1
+
+    def _deciding(self, node: Node) -> Sequence[Node]:
+        """The operands from which a predicate or an index is made, or else the node itself."""
+        if node.step is None or self.varies(node) or (node.is_inexact and self.repairs_values):
+            return [node]
+        return [] if node.is_inexact and is_flat(node.step) else node.step.operands
 
     def _selected(self, step: Step, operands: list[Node]) -> list[Node]:
         def select(*xs: Any) -> list[Any]:

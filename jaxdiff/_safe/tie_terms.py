@@ -73,9 +73,12 @@ class Sequel(NamedTuple):
         """
         factors, others = rest[: self.arity], rest[self.arity :]
         narrow, wide = noises(a, factors)
-        is_smooth = not taken.has_failed and self._is_smooth(factors, others, narrow, wide)
+        is_smooth = is_steep = jnp.zeros_like(crowded)
+        if not taken.has_failed:
+            is_smooth, is_steep = self._smoothness(factors, others, narrow, wide)
+        narrow = jnp.where(is_steep[..., None], 0, narrow)
         noise = jnp.where(
-            jnp.broadcast_to(is_smooth, crowded.shape)[..., None],
+            is_smooth[..., None],
             wide,
             -1 if self.is_ours else narrow,
         )
@@ -233,7 +236,7 @@ class Sequel(NamedTuple):
                 (stretch._replace(values=apart * clusters.unit), 1.0),
                 (clusters.shift(apart), 0.0),
             ]
-        point = [clusters.joined(values), *factors[1:]]
+        point = clusters.generic_tie(factors)
         for slopes in self._slopes(point, others, moving, directions, paths, depth):
             eps, sizes = _eps(values, slopes), jnp.abs(slopes)
             entries = tuple(range(2, slopes.ndim - 1))
@@ -248,10 +251,13 @@ class Sequel(NamedTuple):
                 is_sound &= (is_level[:, :1] if order == 2 else is_level).all((0, 1))
             yield ~is_sound
 
-    def _is_smooth(
+    def _smoothness(
         self, factors: Factors, others: Arrays, narrow: jax.Array, wide: jax.Array
-    ) -> jax.Array:
-        """For each matrix, whether the limits are the quotients and lose no second derivative."""
+    ) -> tuple[jax.Array, jax.Array]:
+        """For each matrix, whether the limits are the quotients and lose no second derivative.
+
+        And whether the code is so steep that even a gap within the noise is no tie to it.
+        """
         clusters, values = Clusters(factors, wide), factors[0]
         coupling, unit = clusters.generic_coupling(), clusters.unit[..., None, :]
         # A true tie has no quotient to fall back on, so it is judged less strictly.
@@ -276,13 +282,19 @@ class Sequel(NamedTuple):
         rounding = max(resolution(dtype, values.shape[-1]) for dtype in dtypes)
         is_level = _peak(slope[:1] - spread[1:2]) <= rounding * _peak(slope[2:3], spread[:1])
         if not moved:
-            return is_level
+            return is_level, jnp.zeros_like(is_level)
         width = max(map(band, dtypes))
-        agrees = _peak(slope[3:4] - spread[4:5]) <= rounding * _peak(slope[5:], spread[3:4])
+        error, scale = _peak(slope[3:4] - spread[4:5]), _peak(slope[5:], spread[3:4])
         is_steady = _peak(moved[0][3:4]) <= 32 * width * _peak(moved[0][5:], spread[3:])
         has_limit = _peak(spread[3:4]) > width * _peak(spread[5:])
         # Unequal slopes cost the Hessian, which is no loss if a limit has cost it already.
-        return agrees & is_steady & (is_level | has_limit)
+        is_smooth = (error <= rounding * scale) & is_steady & (is_level | has_limit)
+        tie = [clusters.joined(values), *factors[1:]]
+        ((_, (at_tie,)),) = self._slopes(tie, others, moving, directions[4:5], paths[:1], 1, True)
+        # The quotient must lie among the limits, or else it is only rounding.
+        change = _peak(at_tie - spread[4:5])
+        is_steep = (change > _peak(spread[4:5]) / 100) & (_peak(slope[3:4] - at_tie) <= 4 * change)
+        return is_smooth & ~is_steep, is_steep
 
 
 def _change(a: jax.Array, held: jax.Array) -> jax.Array:

@@ -338,6 +338,12 @@ def test_a_pole_that_is_absorbed_leaves_its_slope(fun):
     assert jax.grad(jd.safe(fun))(0.0) == 1
 
 
+def test_an_infinite_logit_keeps_its_value():
+    fun = jd.safe(lambda z: (sigmoid(z) ** 1.5).sum())
+    value, slope = jax.value_and_grad(fun)(np.array([-INF, 0]))
+    np.testing.assert_allclose([value, *slope], [0.5**1.5, 0, 0.375 * 0.5**0.5])
+
+
 def test_a_network_gets_no_marks(monkeypatch):
     def loss(p, x, mask):
         h = jax.nn.standardize(x)

@@ -55,6 +55,7 @@ def assert_like(fun, reference, x, **options):
         np.testing.assert_allclose(got, want, 1e-9, 1e-11, equal_nan=False)
 
 
+BY_SIGN = ratio, jnp.ones_like, ratio
 SPELLINGS = {
     "equal": guarded,
     "unequal": lambda x: jnp.where(x != 0, ratio(x), 1),
@@ -69,6 +70,14 @@ SPELLINGS = {
     "cond": lambda x: lax.map(lambda x: lax.cond(x == 0, jnp.ones_like, ratio, x), x),
     "mapped cond": jax.vmap(lambda x: lax.cond(x == 0, jnp.ones_like, ratio, x)),
     "divide": lambda x: jd.divide(jnp.expm1(x), x, fill=1.0),
+    "tolerance": lambda x: jnp.where(abs(x) < 1e-9 * (1 + x[1]), 1, ratio(x)),
+    "unknown tolerance": lambda x: jnp.where(abs(x) < jnp.exp(-40 * x[1]), 1, ratio(x)),
+    "switch": jax.vmap(lambda x: lax.switch(jnp.sign(x).astype(int) + 1, BY_SIGN, x)),
+    "switch in a loop": lambda x: lax.map(
+        lambda x: lax.switch((jnp.sign(x) + 1).astype(int), BY_SIGN, x), x
+    ),
+    "copysign": lambda x: ratio(jnp.copysign(jnp.maximum(abs(x), 1e-30), x)),
+    "negative target": lambda x: jnp.where((y := jnp.maximum(x - 1, -5)) == -1, 1, ratio(y + 1)),
     "two values": lambda x: jnp.where(x + 1 == 1, 1, ratio(x)),
 }
 
@@ -162,6 +171,15 @@ FUNCTIONS_OF_A_NORM = {
     "cdist": (lambda v: jnp.cos(jd.cdist(v, jnp.zeros((1, 3)))), cos_series),
     "direction": (lambda v: unit(v) * sine(v), turned),
     "normalize": (lambda v: jd.normalize(v, axis=-1) * sine(v), turned),
+    "epsilon": (lambda v: sine(v) * v / (norm(v, axis=-1, keepdims=True) + 1e-30), turned),
+    "each component": (
+        lambda v: jnp.where(
+            (v[:, 0] == 0) & (v[:, 1] == 0),
+            1,
+            jnp.sin(r := jnp.sqrt(v[:, 0] ** 2 + v[:, 1] ** 2)) / r,
+        ),
+        lambda v: sinc_series(v[:, :2]),
+    ),
     "direction in a checkpoint": (lambda v: jax.checkpoint(unit)(v) * sine(v), turned),
     "normalize in a checkpoint": (
         lambda v: jax.checkpoint(lambda v: jd.normalize(v, axis=-1))(v) * sine(v),
@@ -173,6 +191,76 @@ FUNCTIONS_OF_A_NORM = {
 @pytest.mark.parametrize("name", FUNCTIONS_OF_A_NORM)
 def test_a_smooth_function_of_a_norm(name):
     assert_like(*FUNCTIONS_OF_A_NORM[name], ROWS)
+
+
+@pytest.mark.parametrize(
+    "fun, reference, x",
+    [
+        (lambda v: (v.max() - v.min()) ** 2, lambda v: (v[0] - v[1]) ** 2, [0.0, 0]),
+        (lambda x: (2 * jnp.maximum(x, 2) - x - 2) ** 2, lambda x: (x - 2) ** 2, 2.0),
+        (
+            lambda x: jnp.maximum(x, 0)[0] + jnp.log1p(jnp.exp(-abs(x[0]))),
+            lambda x: jnp.log1p(jnp.exp(x[0])),
+            [0.0, 1],
+        ),
+        (
+            lambda p: jnp.logaddexp(jnp.log(p), jnp.log1p(-p) + 1),
+            lambda p: jnp.log(p + (1 - p) * np.e),
+            [0.0, 1],
+        ),
+        (
+            lambda x: jnp.where(abs(jnp.sin(x)) < 1e-8, 3, jnp.sin(3 * x) / jnp.sin(x)),
+            lambda x: 1 + 2 * jnp.cos(2 * x),
+            0.0,
+        ),
+    ],
+    ids=["range", "shifted", "indexed", "both edges", "Dirichlet"],
+)
+def test_points_that_several_steps_share(fun, reference, x):
+    assert_like(fun, reference, x)
+
+
+@pytest.mark.parametrize(
+    "fun, x",
+    [
+        (lambda x: jnp.where(x == 1.7e9, 1, jnp.sinc((x - 1.7e9) / 400)), np.float32(1.7e9 + 384)),
+        (lambda x: jnp.where(jnp.cos(x) == 1, 1, ratio(1e4 * x)), np.float32(6e-4)),
+        (lambda x: jnp.sqrt(jnp.maximum(x * x, 1e-5)) ** 2, 1e-3),
+    ],
+)
+def test_what_is_only_near_a_point_keeps_its_derivative(fun, x):
+    np.testing.assert_allclose(jax.grad(jd.safe(fun))(x), jax.grad(fun)(x), 1e-5, equal_nan=False)
+
+
+def test_a_narrow_input_does_not_round_the_series():
+    def fun(x):
+        x = x.astype("float32")
+        return jnp.where(x == 0, np.cos(25), (jnp.sin(x + 25) - np.float32(np.sin(25))) / x)
+
+    slope = jax.grad(jd.safe(fun))(jnp.zeros((), "bfloat16"))
+    np.testing.assert_allclose(float(slope), -np.sin(25) / 2, 1e-2)
+
+
+def test_an_infinite_exponent_is_no_singular_point():
+    assert jax.grad(jd.safe(lambda x: jnp.where(x > 1, x**jnp.inf, x)))(0.5) == 1
+
+
+@pytest.mark.parametrize("spec", [jax.P("i"), jax.P(None, "i"), "shard_map"])
+def test_on_shards(spec, cpus):
+    def loss(v):
+        total = (unit(v) * sine(v)).sum() + OUT_OF_REACH["a zero upstream"][0](v + 1).sum()
+        return total if spec == jax.P(None, "i") else total + jnp.sum(jnp.hstack([sine(v), v]) ** 2)
+
+    v = np.vstack([np.zeros(4), np.linspace(0.1, 0.4, 4)])
+    expected = jax.jit(jax.grad(jd.safe(loss)))(v)
+    with jax.set_mesh(jax.make_mesh((2,), ("i",), devices=cpus[:2])):
+        if spec == "shard_map":
+            spec, local = jax.P("i"), loss
+            whole = jax.shard_map(lambda v: lax.psum(local(v), "i"), out_specs=jax.P())
+        else:
+            whole = loss
+        found = jax.jit(jax.grad(jd.safe(whole)))(jax.device_put(v, spec))
+    np.testing.assert_allclose(found, expected, 1e-12, equal_nan=False)
 
 
 def test_limits_are_taken_without_the_convention_for_kinks():
@@ -190,6 +278,20 @@ OUT_OF_REACH = {
         lambda x: jnp.where(x[0] ** 2 == x[1] ** 2, 0.5 / x[0], (x[0] - x[1]) / (x @ (x * SIGNS))),
         lambda x: 1 / x.sum(),
         [1.0, 1.0],
+    ),
+    "a later period": (
+        lambda x: jnp.where(
+            jnp.cos(x) == 1, 1, jnp.expm1(jnp.sin(x)) * jnp.sin(x) / (2 - 2 * jnp.cos(x))
+        ),
+        lambda x: series(jnp.sin(x)) * (1 + jnp.cos(x)) / 2,
+        [2 * np.pi],
+    ),
+    "a product of matrices": (
+        lambda x: jnp.where(
+            x == 0, 20, (jnp.expm1(x * np.ones((2, 20))) @ np.ones((20, 2)))[0, 0] / x
+        ),
+        lambda x: 20 * series(x),
+        0.0,
     ),
     "a guard that is sliced": (
         lambda x: jnp.where((x == 0)[:1], 1, ratio(x)[:1]),
@@ -297,6 +399,8 @@ def test_a_true_kink_keeps_its_gradient_of_zero():
     "fun, x, value, slope",
     [
         (ratio, 0.0, 1, 0.5),
+        (lambda x: (1 + x) ** (1 / x), np.zeros(()), np.e, -np.e / 2),
+        (lambda k: (ZERO / jnp.expm1(k * jnp.asarray(ZERO)))[0], 2.0, 0.5, -0.25),
         (lambda v: jnp.sin(norm(v)) / norm(v), ZERO, 1, ZERO),
         (lambda v: (v / norm(v) * jnp.tanh(norm(v)))[0], ZERO, 0, [1, 0, 0]),
         (lambda x: (jnp.exp(x[0]) - jnp.exp(x[1])) / (x[0] - x[1]), np.zeros(2), 1, [0.5, 0.5]),
@@ -306,12 +410,17 @@ def test_values_are_repaired_only_on_request(fun, x, value, slope):
     repaired = jd.safe(fun, values=True)
     assert repaired(x) == jax.jit(repaired)(x) == value
     np.testing.assert_allclose(jax.grad(repaired)(x), slope)
-    assert np.isnan(jax.value_and_grad(jd.safe(fun))(x)[0])
+    np.testing.assert_equal(*map(float, (jax.value_and_grad(jd.safe(fun))(x)[0], jax.jit(fun)(x))))
 
 
 @pytest.mark.parametrize("fun", [lambda x: 1 / x, lambda x: abs(x) / x, lambda x: x / x**2])
 def test_a_value_without_a_limit_is_not_repaired(fun):
     assert not np.isfinite(jd.safe(fun, values=True)(jnp.zeros(())))
+
+
+def test_repairing_values_keeps_the_order_of_a_dict():
+    stacked = jd.safe(lambda d: jnp.stack(list(d.values())), values=True)
+    assert stacked({"b": 1.0, "a": 2.0}).tolist() == [1, 2]
 
 
 def test_a_number_that_is_an_option_stays_a_number():

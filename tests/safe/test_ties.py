@@ -305,6 +305,39 @@ def test_a_small_gap_that_is_real_stays_one(values):
 
 
 @slow
+def test_a_large_tied_matrix_hides_no_gap_of_its_neighbour():
+    def loss(a):
+        v = eigh(a)[1][1]
+        return v[0, 0] * v[1, 0]
+
+    a = np.float32([1e7 * np.eye(2), np.diag([1, 1.00005])])
+    np.testing.assert_allclose(jax.jit(jax.grad(jd.safe(loss)))(a)[1], jax.grad(loss)(a)[1], 1e-5)
+
+
+def test_a_gap_within_the_noise_stays_one_for_a_steep_loss():
+    def loss(t):
+        w, v = eigh(jnp.array([[1e6, t], [t, 1e6 + 1]], "float32"))
+        return ((v * jax.nn.softmax(-w)[None]) @ v.T)[0, 1]
+
+    np.testing.assert_allclose(jax.jit(jax.grad(jd.safe(loss)))(np.float32(0)), -np.tanh(0.5), 1e-5)
+
+
+def test_values_that_come_from_the_vectors_are_refused_in_any_basis():
+    def polar(t):
+        f = jnp.eye(3).at[0, 1].set(t)
+        v = eigh(f.T @ f)[1]
+        return ((f @ v / jnp.linalg.norm(f @ v, axis=0, keepdims=True)) @ v.T)[0, 1]
+
+    assert np.isnan(jax.jit(jax.grad(jd.safe(polar)))(0.0))
+
+
+def test_a_badly_scaled_matrix_is_not_singular():
+    d = np.array([1e-3, 1e3, 1, 0.1])
+    a = d[:, None] * np.random.default_rng(0).normal(size=(4, 4)) * d
+    found = jax.jit(jax.grad(jd.safe(jnp.linalg.det)))(np.float32(a))
+    np.testing.assert_allclose(found, np.linalg.det(a) * np.linalg.inv(a).T, 1e-3)
+
+
 def test_a_matrix_beside_a_tied_or_a_dead_one_keeps_every_order():
     def curvature(loss, a, change):
         return jax.jvp(jax.grad(loss), (a,), (change,))[1]

@@ -5,6 +5,8 @@ import itertools
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from jaxdiff._core.compat import P
 from jaxdiff._core.ir import Step, made_by
 from jaxdiff._core.primitives import Linear
@@ -160,6 +162,13 @@ class Expansion:
             return linear.entrywise(name, xs[0])
         if name in ("eq", "ne") or (step.primitive in COMPARISONS and not is_complex):
             return switches.compared(point, step, name, xs[0] - xs[1])
+        if (
+            name == "convert_element_type"
+            and isinstance(number := xs[0].number, float)
+            and abs(number) < 99
+        ):
+            value = np.asarray(number).astype(step.results[0].aval.dtype)
+            return self._algebra.constant(float(value)).like(xs[0])
         if is_complex or not all(x.is_inexact for x in (*step.operands, *step.results)):
             raise Hidden
         if name in switches.SWITCHES:

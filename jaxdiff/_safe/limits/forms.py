@@ -55,7 +55,7 @@ class Forms:
         self.builder = builder
         self.roots: set[Node] = set()
         self._constants: dict[Node, Any] = {}
-        self._rough: dict[Node, bool] = {}
+        self._rough: dict[Node, tuple[Node, ...] | None] = {}
 
     def varies(self, node: Node) -> bool:
         """Whether it matters how the program behaves near this value."""
@@ -138,6 +138,10 @@ class Forms:
 
     def is_rough(self, node: Node) -> bool:
         """Whether a root leads to a value, which may then be zero without being smooth."""
+        return self.roots_before(node) != ()
+
+    def roots_before(self, node: Node) -> tuple[Node, ...] | None:
+        """The roots that lead to a value, unless they are many."""
 
         def needs(x: Node) -> Sequence[Node]:
             return x.step.operands if x.step and self.builder.varies(x) else ()
@@ -146,9 +150,12 @@ class Forms:
             is_root = (
                 x in self.builder.twins or x in self.roots or made_by(x, P.sqrt, P.pow, P.cbrt)
             )
-            self._rough[x] = self.builder.varies(x) and any(
-                [is_root, *map(self._rough.get, needs(x))]
-            )
+            each = [
+                (x,) * bool(is_root and self.builder.varies(x)),
+                *map(self._rough.get, needs(x)),
+            ]
+            found = tuple(dict.fromkeys(root for roots in each for root in roots or ()))
+            self._rough[x] = None if None in each or len(found) > _DEPTH else found
 
         return on_demand(node, self._rough, needs, find)
 

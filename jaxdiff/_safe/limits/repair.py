@@ -122,11 +122,12 @@ class Repair:
 
         def repair(arrays: Arrays, at: Any, kink: Any, y: Any) -> list[Any]:
             value = arrays.of(moving + limit, names)
+            is_void = jnp.isnan(y) | (not verdict.flips)  # As 1 to an infinite power is.
             tests = [placed(kink if verdict.kinks else at, self.names, names)]
             tests += self._tests(arrays, verdict, names, conditions, value)
             if not verdict.agrees:
                 agrees = self._agrees(arrays, verdict, names, y)
-                tests.append(agrees | jnp.isnan(y) if fills else agrees)
+                tests.append(agrees | is_void if fills else agrees)
             if unclear and not verdict.is_singular:
                 terms = {m: c for m, c in jump.terms.items() if unclear & point.algebra.leaves(m)}
                 tests.append(arrays.size(Series(point.algebra, terms), names) != 0)
@@ -137,9 +138,7 @@ class Repair:
                 value = value + self._remainder(arrays, names, ok, error)
             value = spread(cast(value, y.dtype), y)
             return [
-                reroute(
-                    jnp.where(ok & jnp.isnan(y), value, y) if fills else y, jnp.where(ok, value, y)
-                )
+                reroute(jnp.where(ok & is_void, value, y) if fills else y, jnp.where(ok, value, y))
             ]
 
         return self.emit(verdict.side, [node], repair)[0]

@@ -101,23 +101,25 @@ class Roots:
         is_curved |= builder.is_inner and exits != outputs
         cs = list(verdict.kinks.values())
         # Two roots may vanish together, and their product is then a square.
-        is_rough = any(self._forms.is_rough(x) for c in cs for x in c.leaves)
+        leaves = sorted(frozenset().union(*(c.leaves for c in cs)), key=builder.rank)
+        before = list(map(self._forms.roots_before, leaves))
+        others = [x for roots in before for x in roots or ()]
+        is_rough = bool(others) or None in before
         if not (is_curved or is_rough or users or exits):
             return node, lambda: None
         zero, zero_names = (
             axes.whole(origin.zero) if isinstance(origin, Root) else self._probe(origin)
         )
 
-        def marked(arrays: Arrays, at: Any, kink: Any, y: Any, zero: Any) -> list[Any]:
-            where, zero = (
-                placed(at, repair.names, names),
-                laid(zero, zero_names, names),
-            )
+        def marked(arrays: Arrays, at: Any, kink: Any, y: Any, zero: Any, *roots: Any) -> list[Any]:
+            where, zero = placed(at, repair.names, names), laid(zero, zero_names, names)
             size = sum(arrays.size(c, names) for c in cs)
+            is_double = jnp.array([None in before, *((x == 0).any() for x in roots)]).any()
             if not is_curved:
-                where &= size == 0
-            elif not is_rough and not any(c.lowest for c in cs):
-                where &= sum(abs(arrays.of(c, names)) for c in cs) > ULPS * cs[0].algebra.eps * size
+                where &= (size == 0) & is_double
+            elif not any(c.lowest for c in cs):
+                kept = sum(abs(arrays.of(c, names)) for c in cs)
+                where &= (kept > ULPS * cs[0].algebra.eps * size) | is_double
             return [reroute(y, y + jnp.where(where, zero, 0).astype(y.dtype))]
 
         def parts(arrays: Arrays, at: Any, kink: Any, y: Any, zero: Any) -> list[Any]:
@@ -132,7 +134,7 @@ class Roots:
             found += [arrays.of(scale, names)] * (scale.number is None)
             return vary_alike(y, *(spread(cast(x, y.dtype), y) for x in found))[1:]
 
-        new = repair.emit(1, [node, zero], marked)[0] if is_curved or is_rough else node
+        new = repair.emit(1, [node, zero, *others], marked)[0] if is_curved or is_rough else node
         if not (users or exits):
             return new, lambda: None
         assert scale is not None

@@ -44,6 +44,8 @@ class _Search:
         self._roots = builder.roots = Roots(self._forms, self._follow)
         self._jumps = builder.jumps = Jumps(self._forms)
         self._sums: dict[Node, None] = {}  # The sums of squares that polynomials read.
+        self._doubts: list[tuple[Repair, Any, Any]] = []
+        self._is_done = False
         self._real: defaultdict[Node, list[Node]] = defaultdict(list)
         for node, twin in builder.twins.items():
             self._real[twin].append(node)
@@ -72,6 +74,8 @@ class _Search:
                     self._settle(group, is_shared=is_shared)
                     for further in _by_locus(y for x in group for y in sites.beyond(forms, x)):
                         self._settle(further)
+        self._is_done = True
+        self._refuse()
         self._jumps.refuse()
         for node in self._sums:
             users = builder.users(node)
@@ -81,6 +85,8 @@ class _Search:
         """Deals with a root that has come here from elsewhere."""
         t = root.t, view[1]
         self._settle([Opener(view, Locus((t,), 2, is_total=True), (t, 1.0))], root)
+        if self._is_done:
+            self._refuse()
 
     def _settle(
         self, openers: Sequence[Opener], root: Root | None = None, is_shared: bool = False
@@ -118,11 +124,16 @@ class _Search:
             return
         lost = [(x, [y for y, _ in pivots]) for x in region.lost]
         strays = [((y, None), self._forms.divisors(y)) for y in self._selects(region.strays)]
-        for (node, names), suspects in [*doubts, *lost, *strays]:
-            node = builder.current(node)
-            users, new = builder.users(node), doubted(repair, node, names, suspects)
+        self._doubts += [(repair, *x) for x in (*doubts, *lost, *strays)]
+
+    def _refuse(self) -> None:
+        """This comes last, since another point may have dealt with the same guard."""
+        while self._doubts:
+            repair, (node, names), suspects = self._doubts.pop(0)
+            node = self._builder.current(node)
+            users, new = self._builder.users(node), doubted(repair, node, names, suspects)
             if new is not node:
-                builder.replace(node, new, users)
+                self._builder.replace(node, new, users)
 
     def _selects(self, tests: list[Node]) -> list[Node]:
         """The values that some predicates choose, after any steps that move or combine them."""

@@ -92,6 +92,9 @@ def openers(forms: Forms, step: Step, divisions: bool) -> Iterator[Opener]:
         pairs = [(others[0], 0)]
     else:
         pairs = [(others[0], z) for z in (x, *others[1:]) if z != others[0]]
+        if name in COMPARED:  # A single number may be a tolerance, though it is not known yet.
+            sides = (x, others[0]), (others[0], x)
+            pairs += [(a, 0) for a, b in sides if _is_size(forms, a) and _is_unknown(forms, b)]
     for pair in pairs:
         if opener := _equation(forms, view, *pair, is_loose=name in ONE_SIDED):
             yield _canonical(opener)
@@ -168,6 +171,15 @@ def _solved(forms: Forms, result: View, x: View, target: float) -> Opener | None
         else:
             break
     return Opener(result, Locus((x,), 1, target), None, blur, wave) if forms.varies(x[0]) else None
+
+
+def _is_size(forms: Forms, x: View) -> bool:
+    x = forms.affine(x)[0]
+    return bool(made_by(x[0], P.sqrt) or vectors.terms_of(forms, x))
+
+
+def _is_unknown(forms: Forms, x: View) -> bool:
+    return set(forms.unmoved(x)[0].shape) <= {1} and forms.constant(x[0]) is None
 
 
 def _is_magnitude(forms: Forms, x: View) -> bool:

@@ -11,11 +11,12 @@ import jax.numpy as jnp
 from jaxdiff._core.compat import P
 from jaxdiff._core.ir import Step
 from jaxdiff._safe.limits import functions, linear
-from jaxdiff._safe.limits.forms import COMPARISONS, NARROW, NARROW_SQUARE
+from jaxdiff._safe.limits.forms import COMPARISONS, NARROW, NARROW_SQUARE, name_of
 from jaxdiff._safe.limits.point import Point
-from jaxdiff._safe.limits.series import Lazy, Note, Series, T, Tag
+from jaxdiff._safe.limits.series import Lazy, Note, Series, T, Tag, Undefined, Wild
 
 SWITCHES = ("abs", "sign", "relu", "relu6", "max", "min", "clamp")
+_OTHER_POINTS = ("acos", "asin", "acosh", "log1p", "logit")
 
 
 def switched(point: Point, step: Step, name: str, x: Series, *others: Series) -> Series:
@@ -41,6 +42,9 @@ def compared(point: Point, step: Step, name: str, x: Series, is_floor: bool = Fa
     literal, sizes = _against_zero(name, start), list(map(abs, start.terms.values()))
     is_guard = is_floor or step.primitive in COMPARISONS
     is_near = all(size <= is_guard * _width(point, rest) for size in sizes)
+    is_bound = step.primitive in COMPARISONS and name not in ("eq", "ne") and sizes == [1]
+    if is_bound and start.leaves and not start.sizes and rest.terms and rest.lowest > 0:
+        return _against_tolerance(point, step, name, start, rest).noting(*inherited)
     if not rest.terms or not all(map(cmath.isfinite, sizes)) or not (is_near or x.lowest < 0):
         return literal.noting(*inherited)
 
@@ -58,6 +62,15 @@ def compared(point: Point, step: Step, name: str, x: Series, is_floor: bool = Fa
     if sizes and x.lowest >= 0:
         point.widths.append((start, first.at(grade)))
     return flipped(found, step, is_wide=bool(sizes))
+
+
+def _against_tolerance(point: Point, step: Step, name: str, bound: Series, x: Series) -> Series:
+    """How x + `bound` compares with zero, where only its value tells whether the bound is tiny."""
+    (grade, first), width = functions.leading(x), _width(point, x)
+    is_tiny = point.algebra.entrywise(("tiny", width), lambda c: abs(c) <= width, bound)
+    point.widths.append((bound * is_tiny, first.at(grade)))
+    near = functools.partial(_against_zero, name, first * (-1) ** grade.logs)
+    return flipped(selected(is_tiny, lambda: _against_zero(name, bound), near), step, is_wide=True)
 
 
 def _width(point: Point, x: Series) -> float:
@@ -83,9 +96,7 @@ def resolve(point: Point, step: Step, x: Series) -> None:
     """Notes a step whose operand is at its own point just where t is zero."""
     moving, start = [monomial for monomial in x.terms if monomial], abs(x.terms.get((), 0))
     is_plain = x.error == math.inf and len(moving) == 1 and dict(moving[0]).keys() == {T}
-    if is_plain and (
-        start <= NARROW or (start == 1 and step.primitive in (P.acos, P.asin, P.acosh))
-    ):
+    if is_plain and start <= NARROW and name_of(step) not in _OTHER_POINTS:
         point.resolved.add(step)
 
 
@@ -108,7 +119,10 @@ def selected(which: Series, *cases: Lazy) -> Series:
             return xs[0]
         return which.algebra.entrywise("select", _choose, which, *xs, order=order)
 
-    return linear.by_grade([case() for case in cases], chosen).noting(*which.notes)
+    try:
+        return linear.by_grade([case() for case in cases], chosen).noting(*which.notes)
+    except Undefined:  # That case may not be the one that is taken.
+        raise Wild from None
 
 
 def _choose(which: Any, first: Any, *others: Any) -> Any:

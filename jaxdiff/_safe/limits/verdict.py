@@ -125,7 +125,7 @@ class Verdict:
         """The arrays that may vanish along with t: above a guarded pole, or in a divisor."""
         grade, c = next(iter(self.rough.items()), (REGULAR, self.limit))
         is_pole = grade.order < 0 and grade.power % 1 == 0 and not grade.logs and not c.lowest
-        if not self.flips or self.agrees:
+        if not (self.flips or self._point.builder.repairs_values) or self.agrees:
             return []
         if is_pole or self.rough or self.is_singular or self.followed:
             return sorted(c.leaves, key=self._point.builder.rank) if is_pole else []
