@@ -14,6 +14,7 @@ from jaxdiff._placement.check import Checker
 from jaxdiff._placement.devices import DeviceOption
 from jaxdiff._placement.findings import allowed_kinds
 from jaxdiff._placement.jitted import Jitted
+from jaxdiff._placement.models import set_aside, with_settings
 
 
 def check_placement(
@@ -35,7 +36,7 @@ def check_placement(
 
     Returns:
         A function that takes the arguments of `fun`, or `jax.ShapeDtypeStruct` in their place,
-        and returns a `Report`.
+        and returns a `Report`. An argument may be a whole Equinox or Flax NNX model.
 
     Examples:
         >>> weights = np.ones(3)
@@ -56,10 +57,17 @@ def check_placement(
         options = _merged(compat.argument_options(inner), jit_options)
         checker = Checker(inner, device, allow, options)
 
+    @functools.cache
+    def for_models() -> Checker:
+        return Checker(with_settings(checker.fun), checker.device, checker.allow, checker.options)
+
     @functools.wraps(fun, updated=())
     def check(*args: Any, **kwargs: Any) -> Report:
         with within_recursion_limit("check_placement"):
-            return checker.report((*bound, *args), kwargs)
+            args = (*bound, *args)
+            if not (call := set_aside(args, kwargs, compat.static_arguments(checker.jitted))):
+                return checker.report(args, kwargs)
+            return for_models().report(*call)
 
     return check
 
