@@ -31,6 +31,8 @@ from jax.extend import core, linear_util
 
 T = TypeVar("T")
 ClosedOverError = _ad.CustomVJPException
+# The code that makes each of the arrays in which JAX holds a host value.
+STAGING = _TypedNdArray.__new__.__code__
 # At second order, a `scan` then differentiates the code of a `custom_jvp` function.
 SCAN_DROPS_JVP_RULES = jax.__version_info__ < (0, 12)
 
@@ -409,6 +411,16 @@ def is_perturbed(x: Any) -> bool:
 def has_escaped(x: Any) -> bool:
     """Whether `x` is a tracer whose transformation has ended."""
     return isinstance(x, jax.core.Tracer) and not x._trace.is_valid()
+
+
+def is_jitted(fun: Any) -> bool:
+    """Whether `fun` is a `jax.jit`."""
+    return type(fun) is _jax.PjitFunction
+
+
+def callback_function(eqn: core.JaxprEqn) -> Any:
+    """The function that was given to `pure_callback` or `io_callback`, or else `None`."""
+    return getattr(eqn.params.get("callback"), "callback_func", None)
 
 
 def argument_options(fun: Any) -> dict[str, Any]:

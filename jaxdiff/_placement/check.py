@@ -1,6 +1,7 @@
 """The placement check of one call: its arguments first, then the traced function."""
 
 import functools
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -12,10 +13,11 @@ from jaxdiff._core.arguments import Arguments
 from jaxdiff._core.report import Finding, Report
 from jaxdiff._placement.arguments import argument_findings, donation_findings
 from jaxdiff._placement.devices import DeviceOption, Target, mesh_findings, validated
-from jaxdiff._placement.findings import WARNINGS, PlacementError, PlacementReport, allowed_kinds
+from jaxdiff._placement.findings import PlacementError, PlacementReport, allowed_kinds
 from jaxdiff._placement.hosts import is_host_array
+from jaxdiff._placement.owners import claim_caller
 from jaxdiff._placement.program import program_findings
-from jaxdiff._placement.watch import is_watching
+from jaxdiff._placement.watch import Watch, is_watching
 
 
 class Checker:
@@ -28,6 +30,7 @@ class Checker:
         allow: str | Iterable[str],
         options: dict[str, Any],
     ) -> None:
+        claim_caller()
         self.fun = fun
         self.device = validated(device)
         self.allow = allowed_kinds(allow)
@@ -55,7 +58,7 @@ class Checker:
                     return PlacementReport(found)
                 raise
             found += self._kept(donation_findings(arguments, traced, by_address=True))
-            found += self._program_findings(traced, target, self.allow, args, kwargs)
+            found += self._program_findings(traced, target, args, kwargs, warn=True)
         return PlacementReport(found)
 
     def guard(
@@ -77,24 +80,38 @@ class Checker:
     def _enforce(self, target: Target, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         arguments = self._arguments(args, kwargs)
         self._throw([*argument_findings(arguments, target), *mesh_findings(target)])
-        traced = self.jitted.trace(*args, **kwargs)
+        trace = functools.partial(self.jitted.trace, *args, **kwargs)
+        watch = self._watch(args, kwargs) if self._is_worth_watching() else None
+        traced = trace() if watch is None else watch.run(trace, None)
         # Addresses are left to `explain_failure`: the runtime knows best which buffers clash.
         self._throw(donation_findings(arguments, traced, by_address=False))
         if self._passed.get(traced.jaxpr) != target:
-            allow = self.allow | WARNINGS
-            PlacementReport(self._program_findings(traced, target, allow, args, kwargs)).throw()
+            found = self._program_findings(traced, target, args, kwargs, warn=False, watch=watch)
+            PlacementReport(found).throw()
             self._passed[traced.jaxpr] = target
+
+    def _is_worth_watching(self) -> bool:
+        """Whether to watch the trace that will run, which saves a second if it has constants."""
+        # Under a transformation every call comes here, and nearly all find their trace cached.
+        is_repeat = bool(self._passed) and compat.is_transforming()
+        return not is_repeat and "host_constant" not in self.allow and sys.getprofile() is None
+
+    def _watch(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Watch:
+        positions, names = compat.static_arguments(self.jitted)
+        static = [args[i] for i in positions if -len(args) <= i < len(args)]
+        return Watch(self.fun, [*static, *(kwargs.get(name) for name in names)])
 
     def _program_findings(
         self,
         traced: jax.stages.Traced,
         target: Target,
-        allow: frozenset[str],
         args: Sequence[Any],
         kwargs: dict[str, Any],
+        **options: Any,
     ) -> list[Finding]:
         trace = functools.partial(self.jitted.trace, *args, **kwargs)
-        found = program_findings(self.fun, trace, traced, target, allow)
+        new_watch = functools.partial(self._watch, args, kwargs)
+        found = program_findings(new_watch, trace, traced, target, self.allow, **options)
         if not Report(found).ok:
             # The cached trace holds the faulty array, and would outlive the user's fix.
             self.jitted.clear_cache()

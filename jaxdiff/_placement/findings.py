@@ -19,7 +19,6 @@ KINDS: dict[str, Severity] = {
     "callback": "error",
     "debug_callback": "warning",
 }
-WARNINGS = frozenset(kind for kind, severity in KINDS.items() if severity == "warning")
 
 
 class PlacementError(ReportError):
@@ -73,6 +72,10 @@ def describe(array: Any) -> str:
     if not hasattr(dtype, "itemsize") or not all(isinstance(n, int) for n in array.shape):
         return f"{dtype}{shape}"
     size = math.prod(array.shape) * dtype.itemsize  # type: ignore[union-attr]
+    return f"{dtype}{shape} ({describe_size(size)})"
+
+
+def describe_size(size: int) -> str:
+    """A number of bytes, as in `2.0 MB`."""
     power = min(max(size.bit_length() - 1, 0) // 10, 4)
-    amount = f"{size / 1024**power:.1f} {' kMGT'[power]}B" if power else f"{size} B"
-    return f"{dtype}{shape} ({amount})"
+    return f"{size / 1024**power:.1f} {' kMGT'[power]}B" if power else f"{size} B"

@@ -28,6 +28,11 @@ def is_host_array(x: Any) -> bool:
     return is_array_like(x) and len(x.shape) > 0
 
 
+def is_broadcast_scalar(x: Any) -> bool:
+    """Whether `x` only views a scalar, as libraries do to give a Python number some axes."""
+    return isinstance(x, np.ndarray) and isinstance(x.base, np.ndarray) and x.base.ndim == 0
+
+
 def describe_host_array(x: Any) -> str:
     """A noun phrase such as `a NumPy array, float64[3] (24 B)`."""
     if isinstance(x, np.ndarray):

@@ -121,7 +121,8 @@ def jit(
 
     It rejects NumPy arrays among the arguments, closed over or made while tracing, also in custom
     derivative rules; arrays on another device or in host memory; deleted buffers; and callbacks.
-    Scalars pass, and static arguments are not inspected.
+    Scalars and static arguments pass, and so do the small constants and the error callbacks that
+    an installed package makes for itself.
 
     Args:
         fun: The function to compile. Without it, the result is a decorator.

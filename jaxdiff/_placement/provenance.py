@@ -1,8 +1,11 @@
 """Tells the user's NumPy arrays from those that JAX makes itself.
 
 In a jaxpr, `x * np.ones(2)` and `x * jnp.array([1., 1.])` are the same program: both hold a host
-constant. They differ in what the user's code handed to JAX. So the function is traced again under
-a `Watch`, and each constant is matched with the arrays that were handed over.
+constant. They differ in what the user's code handed to JAX. So the function is traced under a
+`Watch`, and each constant is matched with the arrays that were handed over.
+
+An array that an installed package hands over is the package's own, unless the user gave it that
+array, or one from which it may have computed it.
 """
 
 import weakref
@@ -16,10 +19,12 @@ from jaxdiff._core.ir import Scope
 from jaxdiff._core.source import Location, locate, user_lines
 from jaxdiff._placement.hosts import is_host_array
 from jaxdiff._placement.scopes import Constant, constants
-from jaxdiff._placement.watch import Handover, Watch
+from jaxdiff._placement.watch import Entry, Handover, Watch
 
 # By id, the constants that an earlier watch saw a library make.
 _ACQUITTED: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
+# By id, the constants that an earlier watch found to be a package's own.
+_PACKAGED: dict[int, Handover] = {}
 
 
 class Verdict(NamedTuple):
@@ -27,11 +32,13 @@ class Verdict(NamedTuple):
 
     Attributes:
         handovers: The user's arrays among them.
+        packaged: The arrays that packages made for themselves.
         stale: Those that a new trace does not have. JAX took them from a cached one.
         program: The scopes of the new trace.
     """
 
     handovers: list[Handover]
+    packaged: list[Handover]
     stale: list[Constant]
     program: list[Scope]
 
@@ -46,27 +53,37 @@ def host_constants(program: Iterable[Scope]) -> list[Constant]:
     ]
 
 
+def acquittal(watch: Watch, program: list[Scope], suspects: list[Constant]) -> Verdict | None:
+    """The verdict of the watch of a first trace, if that proves no suspect to be the user's."""
+    if not watch.is_whole:
+        return None
+    verdict, complete = _attribute(watch, program, suspects, is_fresh=False)
+    return verdict if complete and not verdict.handovers else None
+
+
 def investigate(
-    fun: Callable[..., Any], trace: Callable[[], list[Scope]], suspects: list[Constant]
+    new_watch: Callable[[], Watch], trace: Callable[[], list[Scope]], suspects: list[Constant]
 ) -> Verdict:
-    """Judges the `suspects` of the program that would run, by a new `trace` of `fun`."""
+    """Judges the `suspects` of the program that would run, by a new `trace`."""
     # JAX never evicts the traces of its own functions, so a new token for every watch would leak.
     # A shared one can bring back a constant whose making went unseen; only then is it worth one.
-    verdict, complete = _attribute(fun, trace, suspects, "shared")
-    return verdict if complete else _attribute(fun, trace, suspects, object())[0]
+    watch = new_watch()
+    verdict, complete = _attribute(watch, watch.run(trace, "shared"), suspects, is_fresh=False)
+    if complete:
+        return verdict
+    watch = new_watch()
+    return _attribute(watch, watch.run(trace, object()), suspects, is_fresh=True)[0]
 
 
 def _attribute(
-    fun: Callable[..., Any],
-    trace: Callable[[], list[Scope]],
-    suspects: list[Constant],
-    token: Hashable,
+    watch: Watch, program: list[Scope], suspects: list[Constant], *, is_fresh: bool
 ) -> tuple[Verdict, bool]:
-    """The verdict of one watch, and whether that accounts for every constant."""
-    watch = Watch(fun)
-    program = watch.run(trace, token)
+    """The verdict of one watch, and whether that accounts for every constant.
+
+    `is_fresh` says that no part of the program came from a cache.
+    """
     if not suspects:
-        return Verdict([], [], program), True
+        return Verdict([], [], [], program), True
     matcher = _Matcher(watch)
     for key, (value, _) in watch.births.items():
         if not matcher.sources(value):
@@ -74,9 +91,35 @@ def _attribute(
     current = host_constants(program)
     unknown = [c for c in current if id(c.value) not in _ACQUITTED]
     origins = [matcher.origin(c.value, user_lines(c.reader, c.scope)) for c in unknown]
-    found = [origin for origin in origins if origin is not None]
+    found = [h for h in origins if h is not None and h.package is None]
+    blamed = {_buffer(h.array) for h in found}
+    packaged, complete = [], True
+    for c, origin in zip(unknown, origins, strict=True):
+        if origin is not None and origin.package is None:
+            _PACKAGED.pop(id(c.value), None)
+            continue
+        # An array of the user's in a cached trace may happen to equal one of a package's.
+        if origin is None or not (is_fresh or matcher.is_proven(c.value, origin)):
+            origin = _PACKAGED.get(id(c.value))
+        if origin is None:
+            complete = False
+            continue
+        inputs = matcher.inputs(origin)
+        found += [h for h in inputs if _buffer(h.array) not in blamed]
+        blamed |= {_buffer(h.array) for h in inputs}
+        packaged.append(origin._replace(location=origin.location or locate(c.reader, c.scope)))
+        if not inputs:
+            _remember(c.value, origin)
     stale = _vanished(suspects, current)
-    return Verdict(found, stale, program), len(found) == len(origins) and not stale
+    return Verdict(found, packaged, stale, program), complete and not stale
+
+
+def _remember(constant: np.ndarray, origin: Handover) -> None:
+    if id(constant) not in _PACKAGED:
+        # JAX keeps the constant for as long as the array lives, so only a blank of it is kept.
+        blank = np.broadcast_to(np.zeros((), constant.dtype), constant.shape)
+        _PACKAGED[id(constant)] = origin._replace(array=blank, location=None, entry=Entry(0, None))
+        weakref.finalize(constant, _PACKAGED.pop, id(constant), None)
 
 
 def _vanished(before: list[Constant], after: list[Constant]) -> list[Constant]:
@@ -118,6 +161,9 @@ class _Matcher:
             for handover in handed:
                 self._by_buffer[_buffer(handover.array)].append(handover)
                 self._by_shape[tuple(handover.array.shape)].append(handover)
+        self._gifts: dict[int, list[Handover]] = defaultdict(list)
+        for gift in watch.gifts.values():
+            self._gifts[_buffer(gift.handover.array)].append(gift.handover)
 
     def origin(self, constant: np.ndarray, readers: Iterable[Location]) -> Handover | None:
         """The handover to blame, given the user's lines that led to the constant's first use."""
@@ -126,8 +172,27 @@ class _Matcher:
         # Of several lines that handled the array, the one that computes with it is the fault.
         buffers = {_buffer(source.array): None for source in sources}
         others = [handover for key in buffers for handover in self._by_buffer[key]]
-        lines = {handover.location: handover for handover in (*others, *sources)}
-        return next((lines[line] for line in readers if line in lines), sources[-1])
+        handovers = [h for h in (*others, *sources) if h.package is None]
+        gifts = [h._replace(route=sources[-1].route) for key in buffers for h in self._gifts[key]]
+        if all(h.package for h in sources) and gifts:
+            return gifts[0]
+        handovers = handovers or sources
+        lines = {handover.location: handover for handover in handovers}
+        return next((lines[line] for line in readers if line in lines), handovers[-1])
+
+    def is_proven(self, constant: np.ndarray, origin: Handover) -> bool:
+        """Whether more than equal values tie a constant to its origin."""
+        return id(constant) in self._watch.births or _buffer(constant) == _buffer(origin.array)
+
+    def inputs(self, handover: Handover) -> list[Handover]:
+        """The user's arrays from which a package may have computed one, with NumPy and unseen."""
+        packages = handover.package, handover.entry.package
+        gifts = self._watch.gifts.values()
+        given = [g.handover for g in gifts if g.package in packages and not g.is_private]
+        # A transformation such as `grad` passes the user's arguments on as they are.
+        given += [h for h in self._watch.calls[handover.entry.call] if h.package is None]
+        route = f"It is given to {handover.package}, whose constants may be computed from it."
+        return [h._replace(route=route) for h in given]
 
     def sources(self, constant: np.ndarray) -> list[Handover]:
         """The handovers that can have become `constant`, by the strongest evidence there is."""

@@ -1,6 +1,7 @@
 """The programs that a function runs, its derivative rules among them, and their constants."""
 
 from collections.abc import Iterable, Iterator
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import jax
@@ -8,8 +9,10 @@ import jax
 from jaxdiff._core import compat
 from jaxdiff._core.compat import P
 from jaxdiff._core.custom import Custom, Derivative, derivative, perturbable, runs_users_code
-from jaxdiff._core.ir import Program, Scope, Step, scopes
+from jaxdiff._core.ir import Program, Scope, Step, all_steps, scopes
 from jaxdiff._core.report import Finding
+from jaxdiff._core.source import Author, user_frames
+from jaxdiff._placement.owners import Holdings, owner_of, owner_of_file
 
 # A retry costs as much as the rule has operands, so without a limit the total is quadratic.
 _RETRIES = 32
@@ -58,11 +61,30 @@ def _rule_scopes(
                 continue
             seen.add(rule)
             with scope.inside():
-                found = _derivatives(step) if only or runs_users_code(step) else []
+                found = _derivatives(step) if only or _is_users(step) else []
             if "report" in step.memo:
                 refused += step.memo["report"].findings
             for inner in (inner for each in found for inner in each.programs):
                 yield from scopes(Scope(inner, step, scope))
+
+
+def _is_users(step: Step) -> bool:
+    """Whether a rule may bring in something of the user's that the function itself does not show.
+
+    A package's rule, such as the adjoint of a solver, can take a hundred times as long to trace as
+    its function. It is traced only if it holds a host array, or the user's code that has not run.
+    """
+    files = step.adapter(Custom).rule_files(step)
+    if any(file and owner_of_file(file) is Author.USER for file in files):
+        return True
+    held = [x.value for x in Holdings()(step.params.values())]
+    codes = {x.__code__ for x in held if type(x) is FunctionType}
+    if not any(isinstance(owner_of(code), str) for code in codes):
+        return runs_users_code(step)
+    unseen = {code for code in codes if owner_of(code) is Author.USER}
+    for inner in all_steps(*step.programs) if unseen else ():
+        unseen -= {code for code, _ in user_frames(inner)}
+    return bool(unseen) or any(type(x) is not FunctionType for x in held)
 
 
 def _derivatives(step: Step) -> list[Derivative]:

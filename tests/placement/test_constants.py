@@ -494,8 +494,8 @@ def test_exec_and_notebook_cells(file, monkeypatch):
 
 
 def test_own_line_is_preferred_to_an_installed_package():
-    file, package = "/env/site-packages/layers.py", {"w": W}
-    exec(compile("def layer(x):\n    return x * w\n", file, "exec"), package)
+    file, package = "/env/site-packages/layers.py", {"w": np.ones((4, 8192))}
+    exec(compile("def layer(x):\n    return x @ w\n", file, "exec"), package)
 
     def model(x):
         return package["layer"](x)  # fault
