@@ -1,9 +1,15 @@
-"""Times a warm `jd.jit` call beside `jax.jit`, and the check of long programs.
+"""Times `jd.jit` beside `jax.jit`, warm and on its first call, and the check of long programs.
 
 python benchmarks/placement.py
+
+The first calls need Diffrax.
 """
 
 import functools
+import importlib.util
+import subprocess
+import sys
+import time
 
 import jax
 import jax.numpy as jnp
@@ -49,7 +55,46 @@ def long_programs() -> None:
         print_row([f"{n:,}", f"{seconds * 1e3:.0f}", f"{seconds / n * 1e6:.2f}"])
 
 
+def first_call(program: str, compiler: str) -> float:
+    """The CPU seconds of the first call of a function, in a process that has run nothing else."""
+    import diffrax
+
+    def solve(y: jax.Array) -> jax.Array:
+        term = diffrax.ODETerm(lambda t, y, args: -y)
+        return diffrax.diffeqsolve(term, diffrax.Tsit5(), 0.0, 1.0, 0.1, y).ys.sum()
+
+    def layers(x: jax.Array) -> jax.Array:
+        for i in range(10):
+            x = jax.nn.gelu(x * i + x.mean())
+        return x.sum()
+
+    funs = {"solve": solve, "gradient": jax.grad(solve), "plain": jax.grad(layers)}
+    jit, x = {"jax": jax.jit, "ours": jd.jit}[compiler], jnp.ones(2)
+    start = time.process_time()
+    jit(funs[program])(x).block_until_ready()
+    return time.process_time() - start
+
+
+def first_calls(rounds: int = 7) -> None:
+    programs = {
+        "solve": "Diffrax, `Tsit5`",
+        "gradient": "Its gradient",
+        "plain": "The gradient of 10 layers, with no host constant",
+    }
+    print_header("First call", "jax.jit, CPU s", "jd.jit ×")
+    for program, title in programs.items():
+        commands = [[sys.executable, __file__, program, compiler] for compiler in ("jax", "ours")]
+        times = [[float(subprocess.check_output(c)) for c in commands] for _ in range(rounds)]
+        plain, ours = np.array(times).T
+        print_row([title, f"{np.median(plain):.2f}", f"{ratio(ours, plain):.2f}"])
+
+
 if __name__ == "__main__":
-    print(machine())
-    warm_calls()
-    long_programs()
+    if len(sys.argv) > 1:
+        print(first_call(*sys.argv[1:]))
+    else:
+        print(machine())
+        warm_calls()
+        long_programs()
+        if importlib.util.find_spec("diffrax"):
+            first_calls()
