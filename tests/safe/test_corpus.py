@@ -10,7 +10,7 @@ from benchmarks.singular.compositions import composition, feeders
 from benchmarks.singular.oracle import derivatives, expected
 from benchmarks.singular.verdicts import NON_FINITE, RIGHT, TOLERANCE, computed, defaults, verdict
 
-# With an exponent that is an array, these and their compositions may be non-finite, but never wrong.
+# With an array for an exponent, these and their compositions may be non-finite, but never wrong.
 MAY_BE_NON_FINITE = {
     "polyharmonic_spline",
     "arrhenius_at_absolute_zero",

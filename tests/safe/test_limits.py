@@ -235,7 +235,9 @@ def test_what_is_only_near_a_point_keeps_its_derivative(fun, x):
 def test_a_narrow_input_does_not_round_the_series():
     def fun(x):
         x = x.astype("float32")
-        return jnp.where(x == 0, np.cos(25), (jnp.sin(x + 25) - np.float32(np.sin(25))) / x)
+        return jnp.where(
+            x == 0, np.float32(np.cos(25)), (jnp.sin(x + 25) - np.float32(np.sin(25))) / x
+        )
 
     slope = jax.grad(jd.safe(fun))(jnp.zeros((), "bfloat16"))
     np.testing.assert_allclose(float(slope), -np.sin(25) / 2, 1e-2)

@@ -29,14 +29,15 @@ class Expansion:
         point: The point.
         side: The sign of the pivot's distance from it. With 0 the series is the value that the
             program has at the point, where its guards hold.
+        at_point: For a side, the expansion that has those values.
 
     Attributes:
         wild: The views that have no series, and why.
         hidden: The views that depend on t in a way that is not followed.
     """
 
-    def __init__(self, point: Point, side: int) -> None:
-        locus, algebra = point.locus, point.algebra
+    def __init__(self, point: Point, side: int, at_point: "Expansion | None" = None) -> None:
+        locus, algebra, self._at_point = point.locus, point.algebra, at_point or self
         self._point, self._side, self._algebra = point, side, algebra
         self.hidden: set[View] = set()
         self.wild: dict[View, type[Wild]] = {}
@@ -125,7 +126,9 @@ class Expansion:
             return test
         if step.primitive is P.argmax:
             return switches.first_true(self._row(parts[0][0], step.params["axes"][0]))
-        if axes.is_entrywise(step):
+        if is_nan_test(step):
+            found = self._nan_test(step, parts[0][0], xs[0])
+        elif axes.is_entrywise(step):
             found = self._entrywise(step, xs)
         else:
             found = linear.through(view, parts, self._of)
@@ -139,8 +142,6 @@ class Expansion:
         point, name, first = self._point, name_of(step), step.operands[0]
         if step.primitive is P.select_n:
             return switches.selected(operands[0](), *operands[1:])
-        if is_nan_test(step):
-            return self._nan_test(step, operands[0])
         if not self._side and name in ("mul", "div"):
             _check_defined(name, operands)
         xs = [operand() for operand in operands]
@@ -243,7 +244,7 @@ class Expansion:
         point.resolved.add(step)
         return switches.flipped(value, step, is_wide=bool(found.bound))
 
-    def _nan_test(self, step: Step, operand: Lazy) -> Series:
+    def _nan_test(self, step: Step, view: View, operand: Lazy) -> Series:
         passes = self._algebra.constant(float(step.primitive is P.is_finite))
         if not self._side:
             try:
@@ -251,8 +252,8 @@ class Expansion:
             except Wild:
                 return 1 - passes
             return passes
-        if not operand().tagged(Tag.SINGULAR):
-            raise Hidden
+        if not operand().tagged(Tag.SINGULAR) or self._at_point.of(view) is not None:
+            raise Hidden  # The test passes at the point as it does nearby.
         return switches.flipped(passes, step).noting(Note(Tag.UNSURE))
 
     def plain(self, view: View, depth: int = 6) -> Series:

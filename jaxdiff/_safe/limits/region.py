@@ -10,7 +10,7 @@ from jaxdiff._safe.limits import axes
 from jaxdiff._safe.limits.axes import View
 from jaxdiff._safe.limits.expansion import Expansion
 from jaxdiff._safe.limits.point import Point
-from jaxdiff._safe.limits.series import Undefined
+from jaxdiff._safe.limits.series import Tag, Undefined
 from jaxdiff._safe.limits.verdict import Verdict
 
 _MOST_STEPS = 400
@@ -54,10 +54,8 @@ class Region:
         self, point: Point, starts: Sequence[View], real: Mapping[Node, list[Node]]
     ) -> None:
         self._point, self._builder, self._real = point, point.builder, real
-        self._sides = {
-            side: Expansion(point, side) for side in point.locus.sides[: 3 - point.locus.unit]
-        }
-        self._at_point = Expansion(point, 0)
+        self._at_point, sides = Expansion(point, 0), point.locus.sides[: 3 - point.locus.unit]
+        self._sides = {side: Expansion(point, side, self._at_point) for side in sides}
         self._verdicts: dict[View, Verdict | None] = {}
         self._states: dict[View, _State] = {}
         self._queue: list[tuple[int, int, View]] = []
@@ -102,7 +100,7 @@ class Region:
     def _visit(self, view: View) -> None:
         verdict, node, (repaired, age) = self._verdict(view), view[0], self._states[view]
         if not node.is_inexact and (verdict is None or axes.lengths(view)):
-            self._pass_on(view, _State())  # Stacked conditions have no series.
+            self._pass_on(view, self._states[view])  # Stacked conditions have no series.
         if verdict is None and made_by(node, P.select_n) and node.is_inexact:
             self.lost.append(view)
         if not node.is_inexact and verdict and verdict.flips:
@@ -115,8 +113,9 @@ class Region:
             self.hidden.append(End(view, verdict, None))
         is_virtual = node in self._builder.virtual
         can_end = node.is_inexact and not (is_virtual and node in self._real)
-        concerns = verdict.notes | verdict.zeros
-        if repaired is not None and (verdict.value is None or not concerns <= repaired):
+        concerns = frozenset(x for x in verdict.notes if x.tag is not Tag.GIVEN) | verdict.zeros
+        is_void = node.is_inexact and verdict.value is None
+        if repaired is not None and (is_void or not concerns <= repaired):
             repaired = None
         is_open = repaired is None
         # A guard on a formula that is not singular is rare. It is looked at only where it stands.
