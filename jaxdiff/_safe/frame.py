@@ -316,7 +316,10 @@ class Frame:
         if is_link and partial and len(varying) == 1 and varying <= self._unsettled:
             self._unsettled.update(partial)
             return list(masks)
-        guarded = set(filter(self._is_partial, varying)) if partial and rule.is_steep(step) else ()
+        # A product is steep only if it is not finite itself, and what absorbs that has a cut.
+        is_product = step.record.linear is Linear.EACH and varying.isdisjoint(self._unsettled)
+        is_steep = partial and rule.is_steep(step) and not is_product
+        guarded = set(filter(self._is_partial, varying)) if is_steep else ()
         self._unsettled.update(partial if guarded else ())
         return [
             mask & self.active(node) if node in guarded else self._settled(node, mask)
