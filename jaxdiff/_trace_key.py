@@ -1,9 +1,10 @@
-"""A key of JAX's trace caches, with which the placement checker makes a warm `jit` trace again.
+"""Our keys in JAX's trace caches, with which a tool makes a warm `jit` trace again.
 
-It has a module of its own so that `import jaxdiff` can make it at once, and at little cost. Making
-it is not thread-safe, and every `jit` that is warm by then traces once more.
+They have a module of their own so that `import jaxdiff` can make them at once, and at little cost.
+Making one is not thread-safe, and every `jit` that is warm by then traces once more.
 """
 
 import jax
 
-TOKEN = jax.make_user_context(None)
+TOKEN = jax.make_user_context(None)  # The placement checker's.
+REPAIR = jax.make_user_context(None)  # While `safe` traces, a `_core.inner.Repair`.

@@ -2,13 +2,16 @@
 
 import contextlib
 import copy
+import functools
 import gc
+import inspect
 import sys
 import types
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
+from jax._src import api as _api
 from jax._src import buffer_callback as _buffer_callback  # noqa: F401
 from jax._src import compute_on as _compute_on
 from jax._src import config as _config
@@ -16,6 +19,7 @@ from jax._src import core as _core
 from jax._src import hijax as _hijax
 from jax._src import mesh as _mesh
 from jax._src import source_info_util as _source_info
+from jax._src import traceback_util as _traceback_util
 from jax._src import tree_util as _tree_util
 from jax._src import util as _util
 from jax._src import xla_bridge as _xla_bridge
@@ -204,6 +208,33 @@ def _cells(fun: Any) -> dict[str, Any]:
     if not isinstance(fun, types.FunctionType):
         return {}
     return dict(zip(fun.__code__.co_freevars, fun.__closure__ or (), strict=True))
+
+
+def intercept_derivatives(wrap: Callable[[Any, bool], Any]) -> None:
+    """Makes `jvp`, `vjp` and all that rest on them differentiate `wrap(fun, has_aux)`."""
+
+    def intercepted(original: Any) -> Any:
+        @functools.wraps(original)
+        def differentiate(fun: Any, *args: Any, **kwargs: Any) -> Any:
+            caller = sys._getframe(1).f_code
+            if is_front_end(caller) or caller.co_name == "_root_jvp":  # Not a primitive's own rule.
+                fun = wrap(fun, kwargs.get("has_aux", False))
+            return original(fun, *args, **kwargs)
+
+        return differentiate
+
+    _ad.jvp, _ad.linearize = intercepted(_ad.jvp), intercepted(_ad.linearize)
+
+
+def is_front_end(code: types.CodeType) -> bool:
+    """Whether code only passes on a call of one of JAX's transformations."""
+    return code.co_filename in _FRONT_END
+
+
+_FRONT_END = _api.__file__, _traceback_util.__file__
+# What traces a function for its types alone, and what calls a function that has a rule.
+SHAPES = {inspect.unwrap(jax.eval_shape).__code__}
+CALLS = {inspect.unwrap(kind.__call__).__code__ for kind in (jax.custom_jvp, jax.custom_vjp)}
 
 
 def knows_perturbed() -> bool:

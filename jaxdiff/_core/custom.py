@@ -19,6 +19,7 @@ from jaxdiff._core.compat import P
 from jaxdiff._core.ir import CONTROLS, Body, Control, Layout, Program, Step, all_steps, replaced
 from jaxdiff._core.report import ReportError
 from jaxdiff._core.source import Author, author_of_file, user_frames
+from jaxdiff._trace_key import REPAIR
 
 Flags = tuple[bool, ...]
 
@@ -138,7 +139,8 @@ def derivative(step: Step, perturbed: Flags, moved: Flags | None = None) -> Deri
     key, found = ("derivative", perturbed, moved), None
     if key not in step.memo:
         trace = _trace_jvp if step.adapter(Custom).forward else _trace_vjp
-        with _suppressed(step), compat.tracing_rule(step.eqn):
+        repair = step.read.repair and step.read.repair._replace(rule=derivative.__code__)
+        with _suppressed(step), compat.tracing_rule(step.eqn), REPAIR(repair):
             try:
                 found = trace(step, perturbed, moved)
             except jax.errors.UnexpectedTracerError:

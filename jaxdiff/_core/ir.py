@@ -13,7 +13,8 @@ from jax.extend import core, source_info_util
 
 from jaxdiff._core import compat
 from jaxdiff._core.compat import P
-from jaxdiff._core.primitives import OPAQUE, RECORDS, Labels
+from jaxdiff._core.primitives import FOREIGN, OPAQUE, RECORDS, Labels
+from jaxdiff._trace_key import REPAIR
 
 T = TypeVar("T")
 
@@ -153,14 +154,12 @@ class Step:
         *("operands", "primitive", "read", "record", "results", "source_info"),
     )
 
-    def __init__(
-        self, eqn: core.JaxprEqn, operands: list[Node], read: Callable[[Any], "Program"]
-    ) -> None:
+    def __init__(self, eqn: core.JaxprEqn, operands: list[Node], read: "_Reader") -> None:
         self.eqn, self.operands, self.read = eqn, operands, read
         self.source_info: Any = eqn.source_info
         self.results = [Node(var.aval, self, None, i) for i, var in enumerate(eqn.outvars)]
         self.primitive = compat.classic(eqn)
-        self.record = RECORDS.get(self.primitive, OPAQUE)
+        self.record = RECORDS.get(self.primitive) or FOREIGN.get(self.primitive.name, OPAQUE)
         self.control = CONTROLS.get(self.primitive)
         if (
             self.control is None
@@ -308,6 +307,7 @@ class Program:
 class _Reader:
     def __init__(self) -> None:
         self._known: dict[int, Program] = {}
+        self.repair = REPAIR.value
 
     def __call__(self, jaxpr: Any) -> Program:
         """An inner program, which keeps its jaxpr and so its id. The outermost may let go."""

@@ -394,3 +394,10 @@ _declare(
     new_box box_get box_set new_log log_extend log_read composite ffi_call""",
     Kind.OPAQUE,
 )
+
+# Equinox's, by name. Whether it discards is only settled by a `vmap`, which may be yet to come.
+FOREIGN = {
+    "select_if_vmap": Record(Kind.ENTRYWISE, entrywise, Linear.ALL),
+    "nonbatchable": RECORDS[P.copy],
+    "nondifferentiable_backward": RECORDS[P.copy],
+}

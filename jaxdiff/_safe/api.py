@@ -12,6 +12,7 @@ from jaxdiff._core import compat, control
 from jaxdiff._core.arguments import is_float
 from jaxdiff._core.depth import within_recursion_limit
 from jaxdiff._core.flat import TooLarge
+from jaxdiff._core.inner import Repair, repairing
 from jaxdiff._core.ir import Node, Program, all_steps
 from jaxdiff._core.key import TraceCache, key_of
 from jaxdiff._core.refs import can_discharge, without_refs
@@ -26,7 +27,6 @@ from jaxdiff._safe.kinks import KinkBuilder
 from jaxdiff._safe.limits import take_limits
 from jaxdiff._safe.masks import ALL, NONE, Mask
 from jaxdiff._safe.overflows import absorb
-from jaxdiff._safe.rewrite import Rewriter
 from jaxdiff._safe.ties import ties
 from jaxdiff._safe.values import Values
 from jaxdiff._safe.weights import repair_products
@@ -107,14 +107,20 @@ def _for_jax(kinds: tuple[type, ...], tree: Any) -> Any:
 
 
 @functools.cache
-def _builder(kinks: bool, values: bool) -> type[Rewriter]:
+def _builder(kinks: bool, values: bool) -> type[KinkBuilder]:
     class Repairs(KinkBuilder):
         passes, flattens, repairs_values = (take_limits, ties, determinants), kinks, values
 
     return Repairs
 
 
-def _repaired(call: Callable[[], Any], has_aux: bool, builder: type[Rewriter]) -> Any:
+@functools.cache
+def _inner(builder: type[KinkBuilder]) -> Repair:
+    values = builder.repairs_values
+    return Repair(functools.partial(safe, kinks=builder.flattens, values=values), values)
+
+
+def _repaired(call: Callable[[], Any], has_aux: bool, builder: type[KinkBuilder]) -> Any:
     seen: dict[str, Any] = {}
 
     def flat() -> list[Any]:
@@ -127,7 +133,8 @@ def _repaired(call: Callable[[], Any], has_aux: bool, builder: type[Rewriter]) -
         return list(traced.values())
 
     # The arguments are closed over, so only those that are traced already become inputs.
-    program = Program.trace(flat)
+    with repairing(_inner(builder)):
+        program = Program.trace(flat)
     is_main = tuple(i < seen["main"] for i in seen["traced"])
     # An eager loop or branch is compiled whenever it is built, so it had better be built once.
     compiles = not compat.is_staging() and any(
@@ -160,7 +167,7 @@ def _run(
     program: Program,
     facts: Sequence[Fact],
     is_main: Sequence[bool],
-    builder: type[Rewriter],
+    builder: type[KinkBuilder],
     *inputs: Any,
 ) -> list[Any]:
     own = builder()
@@ -199,7 +206,7 @@ def _run_on_values(
     program: Program,
     facts: Sequence[Fact],
     is_main: Sequence[bool],
-    builder: type[Rewriter],
+    builder: type[KinkBuilder],
     inputs: Sequence[Any],
 ) -> list[Any]:
     """Reads the refs, repairs a program that has none, and writes back those that it changes."""

@@ -127,6 +127,13 @@ def _frame(
     return Frame(flat, facts, inputs, settings, active)
 
 
+@functools.cache
+def _for_code(builder: type[Builder]) -> type[Builder]:
+    """The code of a function with a rule is not differentiated, so it needs no limits."""
+    passes = getattr(builder, "passes", ())
+    return type(builder.__name__, (builder,), {"passes": ()}) if passes else builder
+
+
 def _tangent(mask: Mask) -> Fact:
     return _TANGENT._replace(extent=Extent.FULL) if mask == ALL else _TANGENT
 
@@ -266,7 +273,8 @@ class CustomRule(Rule):
     def _code(self, frame: Frame, step: Step, active: Any = None) -> Frame:
         facts = [frame.facts[x] for x in step.operands]
         inputs = frame.later(step, Body(step.body, range(len(facts))))
-        return _frame(step, step.body, facts, inputs, frame.settings, active, frame.settings.facts)
+        settings = dataclasses.replace(frame.settings, builder=_for_code(frame.settings.builder))
+        return _frame(step, step.body, facts, inputs, settings, active, frame.settings.facts)
 
     def _derivative(self, frame: Frame, step: Step) -> Derivative | None:
         """The derivative, if masks can be followed through it."""

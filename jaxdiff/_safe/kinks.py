@@ -207,7 +207,7 @@ class KinkBuilder(Rewriter):
         for _ in range(12):
             tested = {x for y in tested for x in self._deciding(y)}
         is_guard = any(x.is_inexact and (self.repairs_values or self.varies(x)) for x in tested)
-        has_jump = any(inner.roots.has_jump for inner in self.inner[step])
+        has_jump = any(inner.roots and inner.roots.has_jump for inner in self.inner[step])
         return is_guard or has_jump or len(self._rooted.intersection(step.operands)) > 1
 
     def _deciding(self, node: Node) -> Sequence[Node]:
