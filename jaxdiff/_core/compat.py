@@ -13,6 +13,7 @@ from jax._src import buffer_callback as _buffer_callback  # noqa: F401
 from jax._src import compute_on as _compute_on
 from jax._src import config as _config
 from jax._src import core as _core
+from jax._src import dispatch as _dispatch
 from jax._src import hijax as _hijax
 from jax._src import mesh as _mesh
 from jax._src import source_info_util as _source_info
@@ -28,6 +29,7 @@ from jax._src.lib import _jax
 from jax._src.literals import TypedNdArray as _TypedNdArray
 from jax._src.state.discharge import discharge_state as _discharge_state
 from jax.extend import core, linear_util
+from jax.extend.core import primitives as _primitives
 
 T = TypeVar("T")
 ClosedOverError = _ad.CustomVJPException
@@ -529,6 +531,32 @@ def with_jaxprs(eqn: core.JaxprEqn, silence: Callable[[Any], Any]) -> core.Jaxpr
 def _without_prints(effects: Any) -> Any:
     prints = ("DebugEffect", "OrderedDebugEffect")
     return type(effects)(e for e in effects if type(e).__name__ not in prints)
+
+
+def without_dead_code(jaxpr: Any) -> tuple[core.Jaxpr, list[bool]]:
+    """The part of a jaxpr that its outputs and effects need, and which inputs those are."""
+    inner = open_jaxpr(jaxpr)[0]
+    return _partial_eval.dce_jaxpr(inner, [True] * len(inner.outvars))
+
+
+def is_foreign(primitive: core.Primitive) -> bool:
+    """Whether a primitive runs a Python function from outside JAX and jaxdiff."""
+    impl = vars(primitive).get("impl")
+    module = getattr(getattr(impl, "func", impl), "__module__", None) or "jax"
+    return module.partition(".")[0] not in ("jax", "jaxlib", "jaxdiff")
+
+
+def compiled_alone(eqn: core.JaxprEqn) -> Callable[..., Any] | None:
+    """The `jit` by which JAX runs one primitive eagerly, if it does. Calling it skips `bind`."""
+    impl = vars(eqn.primitive).get("impl")
+    if getattr(impl, "func", None) is not _dispatch.apply_primitive:
+        return None
+    return _dispatch.xla_primitive_callable(eqn.primitive, **eqn.params)
+
+
+def as_call(eqn: core.JaxprEqn, closed: Any) -> core.JaxprEqn:
+    """An equation that runs a closed jaxpr in the place of its own primitive."""
+    return eqn.replace(primitive=_primitives.closed_call_p, params={"call_jaxpr": closed})
 
 
 def without_donation(eqn: core.JaxprEqn) -> core.JaxprEqn:

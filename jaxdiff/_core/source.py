@@ -6,6 +6,7 @@ import importlib.util
 import inspect
 import linecache
 import os
+import re
 import sysconfig
 from collections.abc import Iterator
 from types import CodeType, FrameType
@@ -93,6 +94,12 @@ def code_of(fun: Any) -> CodeType | None:
 def is_installed(file: str) -> bool:
     """Whether a file belongs to an installed package, which the user would rather not edit."""
     return "site-packages" in file or "dist-packages" in file
+
+
+def package_of(file: str) -> str | None:
+    """The name of the installed package that a file belongs to."""
+    match = re.search(r".*(?:site|dist)-packages[/\\](\w+)", file)
+    return match and match[1]
 
 
 def own_frame(frame: FrameType | None) -> FrameType | None:

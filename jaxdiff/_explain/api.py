@@ -87,11 +87,10 @@ def _findings(loss: Loss) -> list[Finding]:
             raise loss.refusal
         message = f"JAX cannot take the gradient at all: {loss.refusal}"
         return [*faults, Cause("not_differentiable", message, hint).finding()]
-    finite = is_finite(results[0])
-    # Whether a flagged entry matters is judged by the value, so that must be a number.
-    suspects = warnings(loss) if finite else []
-    # At a point patch `safe` gives a finite gradient, and a wrong one.
-    if faults and finite and not any(f.kind == "point_patch" for f in suspects):
-        faults = with_remedy(loss, faults)
+    # Whether a flagged entry matters is judged by the value, so that must mean something.
+    if loss.gives_up or not is_finite(results[0]):
+        return faults
     tied = {(f.file, f.line) for f in faults if f.kind == "tied_eigenvalues"}
-    return faults + [f for f in suspects if (f.file, f.line) not in tied]
+    suspects = [] if any(f.kind == "failed_check" for f in faults) else warnings(loss)
+    suspects = [f for f in suspects if (f.file, f.line) not in tied]
+    return with_remedy(loss, faults + suspects, results[1:])

@@ -9,17 +9,21 @@ import numpy as np
 from jaxdiff._core import compat
 from jaxdiff._core.compat import P
 from jaxdiff._core.custom import Custom
-from jaxdiff._core.ir import Step
+from jaxdiff._core.ir import Step, all_steps
+from jaxdiff._core.primitives import Kind
 from jaxdiff._core.report import Finding
-from jaxdiff._core.source import Location, user_lines
+from jaxdiff._core.source import Location, is_installed, user_lines
 from jaxdiff._explain import causes, names, sources
-from jaxdiff._explain.discards import Discards, as_discarded
-from jaxdiff._explain.execution import Entry, Execution, can_enter, is_loop
+from jaxdiff._explain.discards import Discards, as_discarded, as_rejected
+from jaxdiff._explain.execution import Entry, Execution
+from jaxdiff._explain.failures import is_rejected
 from jaxdiff._explain.findings import Cause
+from jaxdiff._explain.interpreter import can_enter, is_loop
 from jaxdiff._explain.loops import INF, NAN, grade
 from jaxdiff._explain.loss import Loss
 from jaxdiff._explain.origins import Origins, in_backward, singular_twin
 from jaxdiff._explain.trail import bad_source, trail, zero_source
+from jaxdiff._explain.visits import in_function
 
 COMPILED = Cause(
     "nonfinite_result",
@@ -52,18 +56,52 @@ class Blame:
     def finding(self, path: list[Entry], *, in_value: bool) -> Finding:
         """`path` runs from an output back to its origin."""
         path = _through_absorbed_overflow(path)
-        found = self._of_computed(path) if path[-1].is_computed else self._of_given(path)
+        entry = self._in_function(path[-1])
+        if entry is None:
+            found = self._of_computed(path) if path[-1].is_computed else self._of_given(path)
+        elif entry.grade >= INF:
+            found = _at(entry, causes.of_value(entry))
+        else:
+            found = _at(entry, causes.of_slope(entry, path[-1]), phase="backward")
         birth = _birth(path)
         if birth is not None and found.phase == "forward" and in_value:
             where = _elsewhere(birth, found)
             found = _noting(found, f"It becomes NaN{where}.") if where else found
-        entry = self._in_loss(path)
+        entry = entry or self._in_loss(path)
+        if not in_value and entry is not None and is_rejected(entry):
+            return as_rejected(found)
         if entry is None or (discard := self._discards.discarding(entry)) is None:
             return found
         if not in_value or in_backward(discard):
             return as_discarded(found, _elsewhere(discard, found))
         note = f"Multiplying by a mask{_elsewhere(discard, found)} does not remove it."
         return found if discard.record.flat else _noting(found, note)
+
+    def is_solver(self, loop: Entry) -> bool:
+        """Whether a loop is a package's, or part of a function with a rule."""
+        if names.package(loop.step, loop.scope) is not None:
+            return True
+        site = self._origins.site(loop)
+        return site is not None and any(map(self._origins.has_rule, (site[1], *site[0].callers())))
+
+    def of_stall(self, path: list[Entry]) -> Finding:
+        """`path` runs from the NaN that stopped a loop back to its origin."""
+        path = _through_absorbed_overflow(path)
+        origin = self._in_function(path[-1]) or path[-1]
+        found = _at(origin, causes.of_value(origin))
+        return _noting(found, "The solver gets no further, and gives up.")
+
+    def _in_function(self, origin: Entry) -> Entry | None:
+        """The loss's own entry for a fault that a rule met in running the function's code."""
+        if not origin.is_computed or origin.record.kind is not Kind.ENTRYWISE:
+            return None
+        site = self._origins.site(origin)
+        if site is None or not self._origins.has_rule(site[1]):
+            return None
+        execution, call = site
+        if not names.has_users_rule(call, execution.scope) or _in_users_rule(origin, *site):
+            return None
+        return in_function(singular_twin(origin) or origin, *site)
 
     def _in_loss(self, path: list[Entry]) -> Entry | None:
         """The entry of the loss's own execution at which a trail began, if there is just one."""
@@ -75,6 +113,12 @@ class Blame:
         if not path or site is None or site[1].record.on_matrices:
             return None
         return self._origins.entry(path, *site)
+
+    def _rows(self, entry: Entry) -> tuple[int, ...]:
+        """The iterations of the loss's own loops. The backward pass of a rule has others."""
+        site = self._origins.site(entry)
+        in_rule = site is not None and self._origins.has_rule(site[1]) and in_backward(entry)
+        return site[0].rows() if site is not None and in_rule else entry.execution.rows()
 
     def _of_given(self, path: list[Entry]) -> Finding:
         """The trail ends at an argument or a constant."""
@@ -90,11 +134,12 @@ class Blame:
             cause = Cause(
                 "nonfinite_input",
                 f"non-finite input: {what} holds {value}{where}.",
-                "Find the link that made it, or if it marks missing data, replace it before any "
-                "arithmetic: jnp.where(mask, x, 0).",
+                causes.DATA_HINT,
             )
             reader = used or (links[0] if links else None)
-            return cause.finding(path=leaf) if reader is None else _at(reader, cause, path=leaf)
+            if reader is None:
+                return cause.finding(path=leaf)
+            return _at(reader, cause, path=leaf, iteration=self._rows(reader))
         if not links:
             message = f"the function returns the constant {value}."
             return Cause("nonfinite_input", message, "Return a finite value.").finding()
@@ -114,7 +159,7 @@ class Blame:
             hint = "Select with jnp.where instead of computing with an infinite entry."
             return _at(birth, Cause("nonfinite_input", message, hint))
         site = self._origins.site(reader)
-        if site is not None and isinstance(site[1].control, Custom):
+        if site is not None and self._origins.has_rule(site[1]):
             return self._of_rule(reader, *site, _of_constant(reader, value, site))
         return _at(reader, _of_constant(reader, value, None))
 
@@ -126,7 +171,7 @@ class Blame:
             return _at(origin, COMPILED)
         if (site := self._origins.site(origin)) is None:
             return _at(origin, causes.of_value(origin))
-        if isinstance(site[1].control, Custom):
+        if self._origins.has_rule(site[1]):
             if (twin := singular_twin(origin)) is not None:  # The rule only calls on JAX's own.
                 return self._of_rule(twin, *site, causes.of_slope(twin, origin), sound=True)
             function = names.called(site[1], site[0].scope)
@@ -152,34 +197,51 @@ class Blame:
             in_function or not in_backward(origin)
         )
         phase = "forward" if forward else "backward"
-        outside = set(user_lines(call, execution.scope))
-        lines = user_lines(origin.step, origin.scope)
-        inside = list(itertools.takewhile(lambda line: line not in outside, lines))
+        inside = _lines_within(origin, execution, call)
         if not inside:  # The rule is a library's.
             function = names.called(call, execution.scope)
             return _at(origin, cause, function, phase=phase, **site, iteration=execution.rows())
-        if not (forward or sound) and names.has_users_rule(call, execution.scope):
-            assert isinstance(call.control, Custom)
-            name = call.control.function(call)[0]
-            of = "" if name == compat.CUSTOM_GRADIENT else f" of `{name}`"
+        is_users = _in_users_rule(origin, execution, call)
+        if is_users and not (forward or sound) and isinstance(call.control, Custom):
+            name, file, _ = call.control.function(call)
+            is_wrapper = name == compat.CUSTOM_GRADIENT or is_installed(file or "")
+            of = "" if is_wrapper else f" of `{name}`"
             cause = Cause(
                 "custom_rule",
                 f"the derivative rule{of} fails: {cause.message}",
                 f"Correct the rule, and test it with jaxdiff.testing.check_grads. {cause.hint}",
             )
-        own = _place(origin)
-        if (own["file"], own["line"]) not in {line[:2] for line in inside}:
-            return _at(origin, cause, phase=phase, **site)
+        own, rows = _place(origin), origin.execution.rows() if is_users else self._rows(origin)
+        is_packages = is_installed(own["file"]) and not is_installed(site.get("file", own["file"]))
+        if is_packages or (own["file"], own["line"]) not in {line[:2] for line in inside}:
+            return _at(origin, cause, phase=phase, **site, iteration=rows)
         chain = [line for line in inside if line in own["calls"]]
         if "file" in site:
             chain += [Location(site["file"], site["line"], site["function"]), *site["calls"]]
-        return _at(origin, cause, phase=phase, calls=tuple(chain))
+        return _at(origin, cause, phase=phase, calls=tuple(chain), iteration=rows)
+
+
+def _lines_within(origin: Entry, execution: Execution, call: Step) -> list[Location]:
+    """The lines between an entry and the call of the function whose rule made it."""
+    outside = set(user_lines(call, execution.scope))
+    lines = user_lines(origin.step, origin.scope)
+    return list(itertools.takewhile(lambda line: line not in outside, lines))
+
+
+def _in_users_rule(origin: Entry, execution: Execution, call: Step) -> bool:
+    """Whether a line of the user's led to an entry, which the function itself does not run."""
+    own = {x[:2] for x in _lines_within(origin, execution, call) if not is_installed(x.file)}
+    if not own or not names.has_users_rule(call, execution.scope):
+        return False
+    return bool(own - {x[:2] for step in all_steps(call.body) for x in user_lines(step, None)})
 
 
 def _at(entry: Entry, cause: Cause, function: str | None = None, /, **fields: Any) -> Finding:
     function = function or names.called(entry.step, entry.scope)
     if function is not None and not names.is_alias(function, entry.step.primitive.name):
         cause = cause._replace(message=f"in {function}, {cause.message}")
+    if (package := names.package(entry.step, entry.scope)) is not None:
+        cause = causes.in_package(cause, package, next(user_lines(entry.step, entry.scope)))
     index, operands = entry.at, tuple(x.value.item() for x in sources.operands(entry))
     if causes.is_spectral(entry):
         index, operands = _closest_pair(entry)
@@ -218,6 +280,10 @@ def _of_constant(reader: Entry, value: str, rule: tuple[Execution, Step] | None)
         return _NOT_CONVERGED
     if function in causes.SOLVERS:
         return causes.SINGULAR
+    if (package := names.package(reader.step, reader.scope)) is not None:
+        message = f"the result is filled with {value}, as is usual where there is none."
+        hint = f"Check the status that {package} returns, and that the operands lie in its domain."
+        return Cause("nonfinite_result", message, hint)
     if function not in _FILLERS and not names.is_alias(function, reader.step.primitive.name):
         message = f"domain error: the result for these operands is {value}."
         return Cause("domain_error", message, f"Keep the operands within the domain of {function}.")

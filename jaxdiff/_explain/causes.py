@@ -5,7 +5,8 @@ import numpy as np
 
 from jaxdiff._core.compat import P
 from jaxdiff._core.primitives import Kind
-from jaxdiff._core.report import number
+from jaxdiff._core.report import line_name, number, short_name
+from jaxdiff._core.source import Location
 from jaxdiff._explain import names, sources, zeros
 from jaxdiff._explain.execution import Entry
 from jaxdiff._explain.findings import Cause
@@ -22,6 +23,11 @@ INDEX_HINT = (
 
 SOLVERS = {f"jnp.linalg.{name}" for name in ("det", "inv", "slogdet", "solve")}
 
+NOT_YOURS = "Change what you pass to"
+DATA_HINT = (
+    "Find the step that made it, or if it marks missing data, replace it before any arithmetic: "
+    "jnp.where(mask, x, 0)."
+)
 _NORM_HINT = (
     "Use jaxdiff.norm, normalize, cdist, cosine_similarity or masked.std, which are finite at 0, "
     "or jaxdiff.squared_norm if the root is squared again."
@@ -111,6 +117,15 @@ def of_slope(entry: Entry, origin: Entry) -> Cause:
         "chain of steps that is differentiated; clipping afterwards comes too late."
     )
     return Cause("overflow", f"the gradient overflows {_range(origin)} at {name}.", hint)
+
+
+def in_package(cause: Cause, package: str, line: Location) -> Cause:
+    """The same cause in code that the user does not edit. Only advice about data still holds."""
+    place = f"{package}'s `{line.function}` ({line_name(short_name(line.file), line.line)})"
+    hint = f"{NOT_YOURS} {package}, so that it does not meet this case."
+    hint += f" {cause.hint}" * (cause.hint in (SINGULAR.hint, DATA_HINT))
+    hint = cause.hint if cause.kind in ("custom_rule", "nonfinite_result") else hint
+    return Cause(cause.kind, f"{cause.message} That is in {place}.", hint)
 
 
 def vanishing(entry: Entry) -> Entry | None:

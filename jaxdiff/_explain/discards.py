@@ -11,7 +11,8 @@ import numpy as np
 from jaxdiff._core.flat import Builder
 from jaxdiff._core.ir import Node, Step
 from jaxdiff._core.report import Finding
-from jaxdiff._explain.execution import Entry, Execution
+from jaxdiff._explain import causes
+from jaxdiff._explain.execution import Entry, Execution, is_numeric
 from jaxdiff._safe.facts import Extent, Fact, Facts
 from jaxdiff._safe.frame import Frame, Settings, Sweep
 from jaxdiff._safe.loops import BackwardLoop
@@ -21,6 +22,10 @@ from jaxdiff._safe.values import Later
 _HINT = (
     "Replace the operand before the operation, as in f(jnp.where(mask, x, 1)), or use "
     "jaxdiff.masked.apply."
+)
+_HINT_OUTSIDE = (
+    "Give the library finite values within its domain, also at the entries that are masked, as in "
+    "jnp.where(mask, x, 1)."
 )
 
 
@@ -88,7 +93,7 @@ class Discards:
     def _frame(self, execution: Execution) -> Frame:
         if execution.name not in self._frames:
             program, caller = execution.scope.program, execution.scope.caller
-            inputs = [Later(functools.partial(execution.__getitem__, x)) for x in program.inputs]
+            inputs = [_later(execution, x) for x in program.inputs]
             if execution.parent is None or caller is None:
                 facts = list(
                     map(_of_data, program.inputs, (x.make() for x in inputs), self._moving)
@@ -101,9 +106,31 @@ class Discards:
                 body = next(body for body in caller.layout.bodies if body.program is program)
                 frame = self._frame(execution.parent).enter(caller, body, inputs)
             for node in (y for step in program.steps for y in step.results):
-                frame.values.given[node] = Later(functools.partial(execution.__getitem__, node))
+                frame.values.given[node] = _later(execution, node)
             self._frames[execution.name] = frame
         return self._frames[execution.name]
+
+
+def _later(execution: Execution, node: Node) -> Later:
+    def make() -> object:
+        value = execution[node]
+        is_host = isinstance(value, np.ndarray | np.generic) and is_numeric(node)
+        return jax.device_put(value) if is_host else value
+
+    return Later(make)
+
+
+def as_rejected(found: Finding) -> Finding:
+    """The same fault, in a trial step that a solver throws away."""
+    message = (
+        f"{found.message} The solver rejects this trial step and goes on, but the backward pass "
+        "multiplies the entry by 0, which gives NaN."
+    )
+    hint = (
+        "Make the solver's steps smaller, so that none leaves the domain, or make the function "
+        "finite outside it, as in f(jnp.where(inside, x, 1))."
+    )
+    return dataclasses.replace(found, kind="discarded_branch", message=message, hint=hint)
 
 
 def as_discarded(found: Finding, where: str) -> Finding:
@@ -114,5 +141,9 @@ def as_discarded(found: Finding, where: str) -> Finding:
     )
     specific = found.kind not in ("domain_error", "singular_point", "nonfinite_input")
     hint = f"{_HINT} {found.hint}" if specific else _HINT
+    if found.operation == "div" and not any(found.operands):
+        hint += " If the entry stands for the limit of 0 / 0, use a Taylor series there instead."
+    if found.hint.startswith(causes.NOT_YOURS):
+        hint = _HINT_OUTSIDE
     kind = found.kind if found.kind == "custom_rule" else "discarded_branch"
     return dataclasses.replace(found, kind=kind, message=message, hint=hint)

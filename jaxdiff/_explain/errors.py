@@ -1,6 +1,7 @@
 """Finds the distinct faults behind a value and a gradient that are not finite."""
 
 import dataclasses
+import functools
 import re
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator, Sequence
@@ -10,48 +11,67 @@ from typing import Any
 import numpy as np
 
 from jaxdiff._core.compat import P
-from jaxdiff._core.report import Finding
+from jaxdiff._core.ir import Node
+from jaxdiff._core.report import Finding, Report
 from jaxdiff._core.source import locate
-from jaxdiff._explain import sources
+from jaxdiff._explain import names, sources
 from jaxdiff._explain.blame import COMPILED, Blame
 from jaxdiff._explain.execution import Entry, Execution, is_finite
+from jaxdiff._explain.failures import Stall, as_warning, failed_checks, stalls
+from jaxdiff._explain.guards import failing
+from jaxdiff._explain.interpreter import compiled
 from jaxdiff._explain.loops import INF, NAN, grade
-from jaxdiff._explain.loss import Loss, is_long
+from jaxdiff._explain.loss import Loss
+from jaxdiff._explain.origins import in_backward
 from jaxdiff._explain.trail import bad_source, trail
 
 # How many trails are followed from each leaf, in search of further faults.
 _TRAILS = 8
+_CALLBACKS = ("io_callback", "pure_callback")
 
 
 def errors(loss: Loss) -> tuple[list[Finding], list[Any]]:
     """The faults, those of the value first; and the value and the gradients.
 
     Rounding and simplification can make or remove a NaN, so the program must be sound both one
-    step at a time, as an eager `jax.grad` runs it, and compiled.
+    step at a time and compiled.
     """
-    outputs = loss.gradient.program.outputs
+    program, log = loss.gradient.program, loss.rewriter.raised
     execution = Execution(loss.gradient, loss.operands)
-    results = [execution[node] for node in outputs]
-    if not all(map(is_finite, results)):
-        return _faults(loss, execution), results
-    if is_long(loss.gradient):
-        return [], results
+    value = execution[program.outputs[0]]
+    # Past a failed check there is no gradient. It is consulted only for want of another clue.
+    if failing(program, log):
+        found = _faults(loss, execution, program.outputs[:1])
+        if found[0].kind != "failed_check":
+            return found, [value]
+    execution.finish()
+    results = [execution[node] for node in program.outputs]
+    found = _faults(loss, execution, program.outputs)
+    if not Report(found).ok:
+        return found, results
     del execution
-    results = loss.runner(loss.gradient)(*loss.operands)
-    if all(map(is_finite, results)):
-        return [], results
+    log.clear()
+    results = compiled(program)(*loss.operands)
+    bad = [not is_finite(x) for x in results]
+    if not any(bad) and not failing(program, log):
+        return found, results
     loss.fails_only_compiled = True
-    found = _faults(loss, Execution(loss.gradient, loss.operands, fused=True))
-    bad = [not is_finite(x) for x in results[1:]]
-    leaves = tuple(compress(compress(loss.paths, loss.moving), bad))
-    return found or [COMPILED.finding(leaves=leaves)], results
+    found = _faults(loss, Execution(loss.gradient, loss.operands, fused=True), program.outputs)
+    leaves = tuple(compress(compress(loss.paths, loss.moving), bad[1:]))
+    return [*found, COMPILED.finding(leaves=leaves)] if Report(found).ok else found, results
 
 
-def _faults(loss: Loss, execution: Execution) -> list[Finding]:
+def _faults(loss: Loss, execution: Execution, outputs: Sequence[Node]) -> list[Finding]:
+    is_bad = not all(is_finite(execution[node]) for node in outputs)
+    checks = failed_checks(execution, loss.rewriter.raised)
     search = _Search(loss)
+    failed = {(f.file, f.line) for f in checks} | _filling_lines(execution, outputs[0])
+    for stall in stalls(execution, execution.done(), failed):
+        search.add_stall(stall)
+    if not is_bad and not checks:
+        return list(map(as_warning, search.found.values()))
     spoilt: dict[Hashable, list[str]] = defaultdict(list)
-    names = [None, *compress(loss.paths, loss.moving)]
-    for name, node in zip(names, execution.scope.program.outputs, strict=False):
+    for name, node in zip([None, *compress(loss.paths, loss.moving)], outputs, strict=False):
         pending, faults = deque(_bad_entries(execution, node)), set()
         for _ in range(_TRAILS):
             if pending:
@@ -60,7 +80,16 @@ def _faults(loss: Loss, execution: Execution) -> list[Finding]:
                 pending += forks
         for fault in faults:
             spoilt[fault] += [name] if name else []
-    return [dataclasses.replace(f, leaves=tuple(spoilt[key])) for key, f in search.found.items()]
+    found = [dataclasses.replace(f, leaves=tuple(spoilt[key])) for key, f in search.found.items()]
+    # A callback that raised has answered with NaN.
+    return [f for f in found if not checks or f.operation not in _CALLBACKS] + checks
+
+
+def _filling_lines(execution: Execution, value: Node) -> set[tuple[Any, ...]]:
+    """The lines that gave the value a constant NaN or infinity, as a solver does if it fails."""
+    paths = (list(trail(entry, bad_source)) for entry in _bad_entries(execution, value))
+    readers = (path[-2] for path in paths if path[1:] and path[-1].is_constant)
+    return {line[:2] for x in readers if (line := locate(x.step, x.scope)) is not None}
 
 
 class _Search:
@@ -68,9 +97,26 @@ class _Search:
 
     def __init__(self, loss: Loss) -> None:
         self.found: dict[Hashable, Finding] = {}
-        self._loss, self._blame = loss, Blame(loss)
+        self._loss = loss
+        self._stalled: dict[Any, Hashable] = {}
         self._ends: dict[Hashable, tuple[Hashable, tuple[Entry, ...]]] = {}
         self._faults: dict[Hashable, Hashable] = {}
+
+    @functools.cached_property
+    def _blame(self) -> Blame:
+        return Blame(self._loss)
+
+    def add_stall(self, stall: Stall) -> None:
+        if not self._blame.is_solver(stall.loop):
+            return
+        if in_backward(stall.loop):
+            finding = self._blame.finding(stall.path, in_value=False)
+        else:
+            finding, self._loss.gives_up = self._blame.of_stall(stall.path), True
+        fault = finding.file, finding.line
+        self.found.setdefault(fault, finding)
+        self._faults[_origin(self._loss, stall.path)] = fault
+        self._stalled[names.call_site(stall.loop.step, stall.loop.scope)] = fault
 
     def follow(self, start: Entry, *, in_value: bool) -> tuple[Hashable, tuple[Entry, ...]]:
         """The key in `found` of an entry's fault, and bad terms on the way that were passed by."""
@@ -89,6 +135,11 @@ class _Search:
 
     def _diagnose(self, path: list[Entry], in_value: bool) -> Hashable:
         origin = _origin(self._loss, path)
+        # What a solver makes of its unfinished state is no fault of its own.
+        made = next((link for link in path[:-3:-1] if link.is_computed), None)
+        is_own = made is not None and (made is path[-1] or path[-1].is_constant)
+        if made and is_own and (site := names.call_site(made.step, made.scope)) in self._stalled:
+            return self._stalled[site]
         if origin not in self._faults:
             finding = self._blame.finding(path, in_value=in_value)
             # One line often fails twice over, in its value and in its derivative.

@@ -7,25 +7,16 @@ import jax
 import numpy as np
 from jax.extend.core import Primitive
 
-from jaxdiff._core import control
 from jaxdiff._core.compat import P
 from jaxdiff._core.flat import is_library_call
 from jaxdiff._core.ir import Node, Scope, Step, bind, evaluate
 from jaxdiff._core.primitives import OPAQUE, Record
+from jaxdiff._explain import kernels
+from jaxdiff._explain.interpreter import is_interpreted, is_loop, taken
 from jaxdiff._explain.loops import Replay, State, grade
 
 _ITERATIONS_KEPT = 4
 _LARGE = 2**16
-
-
-def can_enter(step: Step) -> bool:
-    """Whether a step's values can be followed into its bodies."""
-    is_closed = isinstance(step.control, control.ShardMap | control.LinearSolve)
-    return bool(step.layout.bodies) and not is_closed and step.primitive is not P.linear_call
-
-
-def is_loop(step: Step | None) -> bool:
-    return step is not None and isinstance(step.control, control.Loop)
 
 
 class Execution:
@@ -57,7 +48,7 @@ class Execution:
         self.name: int = self.cache.setdefault(path, len(self.cache))
         self._inputs = list(inputs)
         self._values = dict(zip(scope.program.inputs, inputs, strict=True))
-        self._pending = iter(scope.program.steps)
+        self._count = 0
         self._children: dict[Hashable, Execution] = {}
         self._loops: dict[Step, tuple[Replay, dict[Hashable, Execution]]] = {}
         self._returned: dict[Node, Any] = {}
@@ -69,16 +60,34 @@ class Execution:
         if self.fused and node not in self._values:
             self._run_fused()
         while node not in self._values:
-            step = next(self._pending)
-            is_users_jit = step.primitive is P.jit and not is_library_call(step)
-            if self.parent is not None and (is_users_jit or _is_branch(step)):
-                # Compiling each level of nested calls, with all below it, would be quadratic.
-                inner = self._call(step, fused=False)
-                results = list(map(inner.__getitem__, inner.scope.program.outputs))
-            else:
-                results = bind(step, [self[x] for x in step.operands])
-            self._store(step.results, results)
+            self._advance()
         return self._values[node]
+
+    def _run(self, step: Step) -> Sequence[Any]:
+        if is_loop(step):
+            return self.loop_of(step).results()
+        is_users_jit = step.primitive is P.jit and not is_library_call(step)
+        # Compiling each level of nested calls, with all below it, would be quadratic.
+        is_small = is_interpreted(step) and kernels.is_small(step)
+        if is_small or (self.parent is not None and (is_users_jit or _is_branch(step))):
+            inner = self._call(step, fused=False)
+            inner.finish()
+            return list(map(inner.__getitem__, inner.scope.program.outputs))
+        return kernels.apply(step, [self[x] for x in step.operands])
+
+    def _advance(self) -> None:
+        step = self.scope.program.steps[self._count]
+        self._store(step.results, self._run(step))
+        self._count += 1
+
+    def finish(self) -> None:
+        """Runs the steps that are left, which may have effects."""
+        while self._count < len(self.scope.program.steps):
+            self._advance()
+
+    def done(self) -> list[Step]:
+        """The steps that have run."""
+        return self.scope.program.steps[: self._count]
 
     def index(self, step: Step) -> int:
         """The position of a step in the program."""
@@ -137,11 +146,9 @@ class Execution:
         """The execution of a call, of the branch taken, or of a loop's turn, run in two ways.
 
         The compiler rounds and simplifies, so a NaN may show in only one of them. The first is the
-        cheaper: a loop's body is compiled once for all turns, and single steps are compiled once
-        for all calls.
+        way in which this execution runs.
         """
-        first = is_loop(step) or self.fused
-        for fused in (first, not first):
+        for fused in (self.fused, not self.fused):
             yield self._iteration(step, turn, fused) if is_loop(step) else self._call(step, fused)
 
     def _iteration(self, step: Step, turn: int, fused: bool) -> "Execution":
@@ -158,8 +165,8 @@ class Execution:
 
     def _call(self, step: Step, fused: bool) -> "Execution":
         if (step, fused) not in self._children:
-            operands, bodies = [self[x] for x in step.operands], step.layout.bodies
-            body = bodies[min(max(int(operands[0]), 0), len(bodies) - 1) if bodies[1:] else 0]
+            operands = [self[x] for x in step.operands]
+            body = taken(step, operands)
             scope = Scope(body.program, step, self.scope)
             inner = Execution(scope, body.select(operands), self, fused=fused)
             inner._returned = {
@@ -197,6 +204,7 @@ class Execution:
         results = self.cache["fused", program]([x.constant for x in held], self._inputs)
         for step, values in zip(program.steps, results, strict=True):
             self._store(step.results, values)
+        self._count = len(program.steps)
 
 
 def _is_branch(step: Step) -> bool:
@@ -258,8 +266,7 @@ def is_finite(x: Any) -> bool:
 
 
 def is_numeric(node: Node) -> bool:
-    dtype = getattr(node.aval, "dtype", None)
-    return isinstance(dtype, np.dtype) and dtype != jax.dtypes.float0
+    return kernels.has_numpy_type(node) and node.aval.dtype != jax.dtypes.float0
 
 
 def _same(a: jax.Array, b: jax.Array) -> bool:

@@ -19,12 +19,14 @@ KINDS: dict[str, Severity] = {
     "nonfinite_input": "error",
     "custom_rule": "error",
     "not_converged": "error",
+    "failed_check": "error",
     "not_differentiable": "error",
     "nonfinite_result": "error",
     "clamped_index": "warning",
     "norm_overflow": "warning",
     "near_tie": "warning",
     "split_cluster": "warning",
+    "stalled_solver": "warning",
     "point_patch": "warning",
 }
 

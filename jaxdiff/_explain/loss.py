@@ -2,6 +2,7 @@
 
 import cmath
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any
 
 import jax
@@ -15,9 +16,6 @@ from jaxdiff._core.custom import Custom
 from jaxdiff._core.ir import Program, Scope, all_steps, evaluate, replaced
 from jaxdiff._explain.rewrite import Rewriter
 
-# XLA's time grows faster than the loss. Beyond so many steps, one at a time is quicker.
-LONG = 2000
-
 
 class Loss:
     """A loss and its gradient, as programs without side effects.
@@ -28,6 +26,7 @@ class Loss:
         moving: Whether each operand is differentiated.
         forward: Returns the value. Its steps are marked.
         gradient: Returns the value, then the gradient of each moving operand.
+        gives_up: Whether a NaN has stopped a solver, so that the value means nothing.
         refusal: Why JAX cannot differentiate the loss, if so. Then `gradient` is `forward`.
     """
 
@@ -45,7 +44,7 @@ class Loss:
             _check_leaf(leaf, arguments, i)
         moving = differentiated("explain", argnums, args, kwargs)
         self.has_aux = has_aux
-        self.fails_only_compiled = False
+        self.fails_only_compiled = self.gives_up = False
         # A derivative rule may write to a ref, which the loss's own program does not show.
         leaves = [_copied(x) if isinstance(x, jax.Ref) else x for x in leaves]
 
@@ -82,7 +81,9 @@ class Loss:
                     "there, as jax.jit would need. The error above names the line."
                 ) from error
         self.rewriter = Rewriter()
-        self.forward = Scope(Program.of(self.rewriter(self._pure(jaxpr), mark=True)))
+        marked = self.rewriter(self._pure(jaxpr), mark=True)
+        self._source = Program.of(marked)
+        self.forward = Scope(Program.of(self.rewriter(marked)))
         self.refusal: Exception | None = None
         try:
             self.gradient = self.differentiated(self)
@@ -90,7 +91,7 @@ class Loss:
             self.gradient, self.refusal = self.forward, error
 
     def __call__(self, *operands: Any) -> jax.Array:
-        return evaluate(self.forward.program, operands)[0]
+        return evaluate(self._source, operands)[0]
 
     def differentiated(self, loss: Callable[..., jax.Array]) -> Scope:
         """The program that gives the value and the gradient of a function of the operands."""
@@ -100,13 +101,15 @@ class Loss:
 
         return Scope(Program.of(self.rewriter(jax.make_jaxpr(both)(*self.operands))))
 
-    def runner(self, scope: Scope) -> Callable[..., list[jax.Array]]:
-        """A program of the operands as a function, compiled as a whole unless it is long."""
+    def moved(self, steps: Sequence[Any]) -> list[Any]:
+        """The operands, with a step added to each that is differentiated."""
 
-        def run(*operands: Any) -> list[jax.Array]:
-            return evaluate(scope.program, operands)
+        def add(x: jax.Array, step: Any) -> Any:
+            moved = np.asarray(np.asarray(x) + step, x.dtype)
+            return jax.device_put(moved, x.sharding) if x.committed else moved
 
-        return run if is_long(scope) else jax.jit(run)
+        new = map(add, compress(self.operands, self.moving), steps)
+        return replaced(self.operands, self.moving, new)
 
     def _pure(self, jaxpr: Any) -> Any:
         """Turns refs into values, so that every run starts alike and the user's stay untouched."""
@@ -125,10 +128,6 @@ class Loss:
         if any(x.is_ref for step in rules for x in step.operands):
             return closed  # A rule may write to the ref that it is given.
         return compat.without_refs(closed)
-
-
-def is_long(scope: Scope) -> bool:
-    return len(scope.program.steps) > LONG
 
 
 def _check_leaf(leaf: Any, arguments: Arguments, i: int) -> None:

@@ -1,8 +1,8 @@
-"""Runs the loss with its checks, compiled once, and can disturb what any of them flags."""
+"""Runs the loss with its checks, traced once, and can disturb what any of them flags."""
 
 import contextlib
 import functools
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,10 +17,10 @@ from jaxdiff._core.ir import Program, Scope, Step, all_steps, bind, evaluate, is
 from jaxdiff._core.source import locate
 from jaxdiff._explain import checks, names
 from jaxdiff._explain.checks import Check
-from jaxdiff._explain.execution import can_enter
 from jaxdiff._explain.facts import Value, described
+from jaxdiff._explain.interpreter import LONG, can_enter, runner
 from jaxdiff._explain.loops import FOREVER
-from jaxdiff._explain.loss import LONG, Loss
+from jaxdiff._explain.loss import Loss
 
 
 class Probing(NamedTuple):
@@ -59,7 +59,7 @@ Visits = dict[int, Visit]
 class Monitor:
     """The instrumented loss. If `lines` is given, only the checks of those groups are in it."""
 
-    _traced: jax.stages.Traced
+    _compute: Callable[..., Any]
 
     def __init__(self, loss: Loss, lines: Container[Any] | None = None) -> None:
         self.sites: list[Site] = []
@@ -73,27 +73,19 @@ class Monitor:
         if size(loss.forward.program) > LONG // 4:
             # Thousands of checks would take far longer to compile than to run once.
             screen = cls(loss)
-            _, _, records = screen._trace(loss.operands, None)
+            records = _traced(lambda xs: screen._trace(xs, None), loss.operands)(loss.operands)[2]
             flagged = {screen.sites[i].group for i, r in records.items() if int(r.tick) != FOREVER}
             lines = {line for line, group in screen._groups.items() if group in flagged}
             if not lines:
                 return None
         monitor = cls(loss, lines)
-        monitor._traced = jax.jit(monitor._trace).trace(
-            loss.operands, np.array(Probing(), np.int32)
-        )
+        monitor._compute = _traced(monitor._trace, loss.operands, np.array(Probing(), np.int32))
         return monitor if monitor.sites else None
 
     def __call__(self, operands: list[Any], probing: Probing) -> tuple[Any, int, Visits]:
         """The value, the last tick, and the record of each site that has one."""
-        value, ticks, records = jax.device_get(
-            self._compiled(operands, np.array(probing, np.int32))
-        )
+        value, ticks, records = jax.device_get(self._compute(operands, np.array(probing, np.int32)))
         return value, int(ticks), {i: r for i, r in records.items() if r.tick != FOREVER}
-
-    @functools.cached_property
-    def _compiled(self) -> Any:
-        return self._traced.lower().compile()
 
     def _trace(self, operands: list[Any], probing: jax.Array | None) -> tuple[Any, Any, Visits]:
         self._probing = Probing() if probing is None else Probing(*probing)
@@ -236,6 +228,12 @@ class Monitor:
         patches = evaluate(narrow, arrays)
         with _lenient():
             return self._visit(checks.patch(index, results, patches, ()), step, scope) or results
+
+
+def _traced(fun: Callable[..., Any], *like: Any) -> Callable[..., Any]:
+    jaxpr, shapes = jax.make_jaxpr(fun, return_shape=True)(*like)
+    run, tree = runner(Program.of(jaxpr)), jax.tree.structure(shapes)
+    return lambda *args: jax.tree.unflatten(tree, run(*jax.tree.leaves(args)))
 
 
 def _value(x: Any) -> Value:

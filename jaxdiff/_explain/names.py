@@ -4,13 +4,23 @@ import functools
 import itertools
 import os
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from jaxdiff._core import compat
 from jaxdiff._core.custom import runs_users_code
 from jaxdiff._core.ir import Scope, Step
 from jaxdiff._core.report import at, line_name, short_name
-from jaxdiff._core.source import library_calls, locate, user_lines
+from jaxdiff._core.source import (
+    Location,
+    callers,
+    is_installed,
+    library_calls,
+    locate,
+    package_of,
+    user_frames,
+    user_lines,
+)
 
 _PACKAGE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
 
@@ -44,6 +54,18 @@ def called(step: Step, scope: Scope | None) -> str | None:
     return None
 
 
+def package(step: Step, scope: Scope | None) -> str | None:
+    """The installed package, other than JAX, in whose own code a step was made."""
+    line = next(user_lines(step, scope), None)
+    return line and package_of(line.file)
+
+
+def call_site(step: Step, scope: Scope | None) -> Any:
+    """The user's expression that made a step. All steps of one call to a library share it."""
+    frames = (frame for caller in callers(step, scope) for frame in user_frames(caller))
+    return next((frame for frame in frames if not is_installed(frame[0].co_filename)), None)
+
+
 def is_alias(function: str, primitive: str) -> bool:
     """Whether a function's name says no more than that of its primitive."""
     name = function.rpartition(".")[2]
@@ -53,7 +75,11 @@ def is_alias(function: str, primitive: str) -> bool:
 def place(step: Step | None, scope: Scope | None) -> dict[str, Any]:
     """The fields of a `Finding` that give a step's line and the calls that led there."""
     line = locate(step, scope)
-    outer = itertools.dropwhile(lambda other: other != line, user_lines(step, scope))
+    outer: Iterator[Location] = itertools.dropwhile(
+        lambda other: other != line, user_lines(step, scope)
+    )
+    if line is not None and not is_installed(line.file):
+        outer = (call for call in outer if not is_installed(call.file))
     distinct = [call for call, _ in itertools.groupby(outer, lambda call: call[:2])]
     names = {call[:2]: call for call in user_lines(step, scope)}
     return {**at(line), "calls": tuple(names[call] for call in distinct[1:])}

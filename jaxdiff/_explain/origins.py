@@ -3,22 +3,28 @@
 from collections.abc import Iterator
 
 from jaxdiff._core import compat
+from jaxdiff._core.custom import Custom
 from jaxdiff._core.ir import Program, Step, scopes
-from jaxdiff._explain.execution import Entry, Execution, can_enter, is_loop
+from jaxdiff._explain.execution import Entry, Execution
+from jaxdiff._explain.interpreter import can_enter, is_loop
 from jaxdiff._explain.loss import Loss
+from jaxdiff._explain.rewrite import marks
 
 
 class Origins:
     """The loss's own execution, run only as far as it is asked for."""
 
     def __init__(self, loss: Loss) -> None:
-        self._rewriter = loss.rewriter
+        self._foreign = loss.rewriter.foreign
         self.forward = Execution(loss.forward, loss.operands)
-        self._homes = {
-            id(step.eqn): (step, scope)
-            for scope in scopes(loss.forward)
-            for step in scope.program.steps
+        self._scopes = {
+            step: scope for scope in scopes(loss.forward) for step in scope.program.steps
         }
+        self._marked = {own[-1]: step for step in self._scopes if (own := marks(step))}
+
+    def has_rule(self, step: Step) -> bool:
+        """Whether a step of the loss has a derivative other than that of its code."""
+        return isinstance(step.control, Custom) or not self._foreign.isdisjoint(marks(step)[-1:])
 
     def site(self, entry: Entry) -> tuple[Execution, Step] | None:
         """The step of the loss behind an entry of the gradient, in the same iteration."""
@@ -41,7 +47,7 @@ class Origins:
                     execution.loop_of(call).row(rows[call]) if is_loop(call) and call in rows else 0
                 )
                 inner = next(execution.inside(call, turn))
-            if step.results and self._homes[id(step.eqn)][1].program is inner.scope.program:
+            if step.results and self._scopes[step].program is inner.scope.program:
                 site = inner, step
         return site
 
@@ -68,14 +74,13 @@ class Origins:
         return next((Entry(self.forward, x, entry.at) for x in same), None)
 
     def _originals(self, step: Step) -> list[Step]:
-        homes = (self._homes.get(id(eqn)) for eqn in self._rewriter.originals(step.eqn))
-        return [home[0] for home in homes if home is not None]
+        return [self._marked[mark] for mark in marks(step) if mark in self._marked]
 
     def _completed(self, originals: list[Step]) -> Iterator[Step]:
         """Puts back the loops around a step that JAX has moved out of them."""
         entered: set[Program] = {self.forward.scope.program}
         for step in originals:
-            chain, scope = [step], self._homes[id(step.eqn)][1]
+            chain, scope = [step], self._scopes[step]
             while scope.program not in entered and scope.caller and scope.parent:
                 chain.append(scope.caller)
                 scope = scope.parent

@@ -12,6 +12,7 @@ from jaxdiff._core.compat import P
 from jaxdiff._core.ir import Node, bind, replaced
 from jaxdiff._core.primitives import Kind
 from jaxdiff._explain.execution import Entry, is_numeric
+from jaxdiff._explain.kernels import Kernel, kernel
 from jaxdiff._explain.loops import grade
 from jaxdiff._safe.cuts import reroute_p
 
@@ -37,6 +38,8 @@ def sources(entry: Entry) -> list[Source]:
         found = [Source(x.node, x.at) for x in _picked(entry)]
     elif step.primitive is P.reshape:
         found = [_reshaped(entry)]
+    elif kind is Kind.SPARSE and step.record.moves and (move := kernel(step)) is not None:
+        found = _by_moving(entry, move)
     else:
         is_choice = kind is Kind.CHOICE and step.primitive not in (P.reduce_max, P.reduce_min)
         is_windowed = step.primitive in (P.conv_general_dilated, P.select_and_scatter_add)
@@ -89,6 +92,16 @@ def _reshaped(entry: Entry) -> Source:
     flat = np.ravel_multi_index(entry.at, entry.node.shape) if entry.at else 0
     at = np.unravel_index(flat, [x.shape[axis] for axis in order])
     return Source(x, tuple(int(at[i]) for i in np.argsort(order)))
+
+
+def _by_moving(entry: Entry, move: Kernel) -> list[Source]:
+    """Moves the entries' own numbers in their place. Start indices come last."""
+    operands = entry.step.operands
+    n = {P.dynamic_slice: 1, P.dynamic_update_slice: 2}.get(entry.step.primitive, len(operands))
+    numbers = [n * np.arange(x.aval.size).reshape(x.shape) + i for i, x in enumerate(operands[:n])]
+    moved = move(*numbers, *(entry.execution[x] for x in operands[n:]))
+    flat, i = divmod(int(moved[entry.node.position][entry.at]), n)
+    return [Source(operands[i], unravel(flat, numbers[i]))]
 
 
 def _by_labels(entry: Entry) -> Iterator[Source]:

@@ -1,8 +1,8 @@
 """Warnings: what the checks flagged, kept only where an experiment shows that it matters."""
 
 import bisect
-import logging
 from collections.abc import Iterator
+from itertools import compress
 from typing import Any
 
 import jax
@@ -34,6 +34,7 @@ class _Experiments:
     def __init__(self, loss: Loss, monitor: Monitor) -> None:
         self._loss, self._monitor = loss, monitor
         self._value, self._ticks, self._records = monitor(loss.operands, Probing())
+        self._unused = set(loss.rewriter.raised)  # Checks that fail where nothing reads them.
         self._fuel = min(2 * self._ticks + 1000, FOREVER)
 
     def findings(self) -> Iterator[Finding]:
@@ -54,20 +55,16 @@ class _Experiments:
         return not abs(float(value) - float(self._value)) <= slack
 
     def _run(self, operands: list[Any], probing: Probing) -> tuple[Any, int, Visits]:
-        log = logging.getLogger(jax.pure_callback.__module__)
-
-        def is_shown(record: logging.LogRecord) -> bool:
-            return False
-
-        log.addFilter(is_shown)  # Each run has its own, so that threads can overlap.
-        self._loss.rewriter.pretending = True
+        rewriter = self._loss.rewriter
+        rewriter.raised.clear()
         try:
-            return self._monitor(operands, probing._replace(fuel=self._fuel))
-        except (jax.errors.JaxRuntimeError, ValueError):  # The user's own check refused the change.
-            return np.full_like(self._value, np.nan), 0, {}
-        finally:
-            self._loss.rewriter.pretending = False
-            log.removeFilter(is_shown)
+            with rewriter.pretence():
+                result = self._monitor(operands, probing._replace(fuel=self._fuel))
+        except (jax.errors.JaxRuntimeError, ValueError):  # Something that has no guard.
+            result = None
+        if result is None or not self._unused.issuperset(rewriter.raised):
+            return np.full_like(self._value, np.nan), 0, {}  # A check refused the change.
+        return result
 
     def _visit(
         self, group: int, probing: Probing, operands: Any = None
@@ -146,17 +143,10 @@ class _Experiments:
     def _moved(self, step: float) -> list[Any]:
         """The operands, a step along a direction that is the same on every call."""
         rng = np.random.default_rng(0)
-        operands = []
-        for x, moving in zip(self._loss.operands, self._loss.moving, strict=True):
-            if moving:
-                host = np.asarray(x)
-                change = (
-                    step * rng.uniform(0.5, 1.5, x.shape) * np.where(host == 0, 1, np.abs(host))
-                )
-                moved = (host + change).astype(x.dtype)
-                x = jax.device_put(moved, x.sharding) if x.committed else moved
-            operands.append(x)
-        return operands
+        points = map(np.asarray, compress(self._loss.operands, self._loss.moving))
+        return self._loss.moved(
+            [step * rng.uniform(0.5, 1.5, x.shape) * np.where(x == 0, 1, np.abs(x)) for x in points]
+        )
 
 
 _PATCH = Cause(

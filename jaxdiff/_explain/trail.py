@@ -9,7 +9,8 @@ import numpy as np
 from jaxdiff._core.compat import P
 from jaxdiff._core.primitives import Linear
 from jaxdiff._explain import sources
-from jaxdiff._explain.execution import Entry, Execution, can_enter, is_loop
+from jaxdiff._explain.execution import Entry, Execution
+from jaxdiff._explain.interpreter import can_enter, is_loop
 from jaxdiff._explain.loops import INF, NAN, ORDINARY, ZERO, Replay, grade
 
 # How many turns of one loop are followed one by one, before the walk skips to the loop's first

@@ -12,6 +12,7 @@ from jax import lax
 from jax.experimental import io_callback
 
 import jaxdiff as jd
+from jaxdiff._explain import remedy
 
 X = np.array([4.0, -1, 9])
 
@@ -86,13 +87,16 @@ def test_throw():
     assert pickle.loads(pickle.dumps(caught.value)).report == report
 
 
-def test_safe_is_not_recommended_at_a_point_patch():
+def test_at_a_point_patch_safe_is_recommended_and_a_second_where_is_not():
     def loss(x):
         return jnp.where(x == 0, 1.0, jnp.expm1(x) / x)
 
     error, warning = jd.explain(loss)(0.0).findings
     assert (error.kind, warning.kind) == ("discarded_branch", "point_patch")
-    assert "safe" not in error.hint
+    assert error.hint == warning.hint and error.hint.startswith("jaxdiff.safe repairs it")
+    assert "Taylor" in error.hint and "jnp.where(mask" not in error.hint
+    assert jax.grad(jd.safe(loss))(0.0) == pytest.approx(0.5)
+    assert jd.explain(jd.safe(loss))(0.0).findings == ()
 
 
 def test_a_mask_that_multiplies_is_pointed_out():
@@ -152,10 +156,16 @@ def test_sums_of_squares_of_any_type_and_layout_are_clean():
     assert jd.explain(loss)(np.ones((2, 3, 4))).findings == ()
 
 
-def test_safe_is_not_advised_where_it_would_follow_a_patch():
+def test_safe_is_not_advised_where_it_would_follow_a_patch(monkeypatch):
     def loss(x):
         return jnp.nan_to_num(jnp.expm1(x) / x, nan=1.0)
 
+    def following_the_patch(_):
+        return lambda x: jnp.where(x == 0, 1.0, loss(jnp.where(x == 0, 1.0, x)))
+
+    (finding,) = jd.explain(loss)(0.0).findings
+    assert "safe repairs it" in finding.hint and "Taylor" in finding.hint
+    monkeypatch.setattr(remedy, "safe", following_the_patch)
     (finding,) = jd.explain(loss)(0.0).findings
     assert "patched at this one point" in finding.hint
 

@@ -25,7 +25,8 @@ SLOW = {
     "through_convolution_and_pooling",
     "tied_singular_values",
 }
-REPAIRABLE = ("discarded_branch", "norm_at_zero")
+REPAIRABLE = ("discarded_branch", "norm_at_zero", "point_patch")
+ALSO_REPAIRABLE = ("sigmoid_by_hand", "square_of_root", "tied_singular_values")
 
 
 @pytest.mark.parametrize(
@@ -41,7 +42,7 @@ def test_planted_fault(name):
     assert report.ok == (finding.severity == "warning")
     # `safe` cannot help where the value itself is lost.
     repairable = case.kind in REPAIRABLE and name not in ("unit_vector", "force_matching")
-    assert ("jaxdiff.safe" in finding.hint) == (repairable or name == "sigmoid_by_hand")
+    assert ("jaxdiff.safe" in finding.hint) == (repairable or name in ALSO_REPAIRABLE)
 
 
 def test_the_decoy_is_not_finite_inside():

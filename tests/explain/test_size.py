@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 import jaxdiff as jd
-from jaxdiff._explain import loops, loss, monitor
+from jaxdiff._explain import interpreter, loops, monitor
 
 STEPS = 10_000
 
@@ -77,7 +77,7 @@ def test_a_disturbed_loop_that_would_never_end():
 
 
 def test_a_long_program_is_screened_for_warnings(monkeypatch):
-    monkeypatch.setattr(loss, "LONG", 8)
+    monkeypatch.setattr(interpreter, "LONG", 8)
     monkeypatch.setattr(monitor, "LONG", 8)
 
     def fun(x, i):
