@@ -173,10 +173,10 @@ def is_derived(source_info: Any) -> bool:
 @contextlib.contextmanager
 def tracing_rule(eqn: core.JaxprEqn) -> Iterator[None]:
     """Prepares a `custom_vjp` equation for a trace of its rule, outside any real derivative."""
-    memo = _cells(getattr(eqn.params.get("fwd_jaxpr_thunk"), "f", None))
+    memo = cells(getattr(eqn.params.get("fwd_jaxpr_thunk"), "f", None))
     # From JAX 0.12 the rule may not close over a value of the trace that recorded the equation.
     # We know those values, and supply them.
-    recorder = _cells(memo["fn"].cell_contents).get("self") if "fn" in memo else None
+    recorder = cells(memo["fn"].cell_contents).get("self") if "fn" in memo else None
     trace: Any = recorder and recorder.cell_contents
     if recorder:
         recorder.cell_contents = types.SimpleNamespace(requires_low=trace.requires_low)
@@ -206,7 +206,7 @@ def ended_vmaps_resumed() -> Iterator[None]:
             trace._invalidated = True
 
 
-def _cells(fun: Any) -> dict[str, Any]:
+def cells(fun: Any) -> dict[str, Any]:
     if not isinstance(fun, types.FunctionType):
         return {}
     return dict(zip(fun.__code__.co_freevars, fun.__closure__ or (), strict=True))
@@ -390,6 +390,35 @@ def staged_constants() -> dict[core.Var, Any]:
 def staged_atom(x: Any) -> Any:
     """The variable or literal for which a tracer stands in its jaxpr, or else `None`."""
     return x.val if isinstance(x, _partial_eval.DynamicJaxprTracer) else None
+
+
+def rule_tangents() -> list[Any]:
+    """The tangents of the `custom_jvp` rule that is running, if one is."""
+    frame: types.FrameType | None = sys._getframe()
+    while frame:
+        if frame.f_code.co_qualname in ("_flatten_jvp", "CustomJVPTraced.jvp"):
+            return jax.tree.leaves(
+                frame.f_locals.get("tangents_in", frame.f_locals.get("tangents"))
+            )
+        frame = frame.f_back
+    return []
+
+
+def is_staged_from(x: Any, sources: Sequence[Any]) -> bool:
+    """Whether a tracer has been computed from one of some tracers of the same jaxpr."""
+    pending, seen = [x] if sources else [], set()
+    while pending:
+        x = pending.pop()
+        if id(x) in seen:
+            continue
+        seen.add(id(x))
+        if isinstance(x, _ad.JVPTracer | _ad.LinearizeTracer):
+            pending.append(x.primal)
+        elif isinstance(x, _batching.BatchTracer):
+            pending.append(x.val)
+        elif isinstance(x, _partial_eval.DynamicJaxprTracer) and x.parent:
+            pending += x.parent.in_tracers
+    return not seen.isdisjoint(map(id, sources))
 
 
 def is_stranded(x: Any) -> bool:

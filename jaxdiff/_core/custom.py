@@ -16,10 +16,10 @@ from jax.interpreters import ad
 
 from jaxdiff._core import compat
 from jaxdiff._core.compat import P
+from jaxdiff._core.inner import in_rule
 from jaxdiff._core.ir import CONTROLS, Body, Control, Layout, Program, Step, all_steps, replaced
 from jaxdiff._core.report import ReportError
 from jaxdiff._core.source import Author, author_of_file, user_frames
-from jaxdiff._trace_key import REPAIR
 
 Flags = tuple[bool, ...]
 
@@ -139,8 +139,8 @@ def derivative(step: Step, perturbed: Flags, moved: Flags | None = None) -> Deri
     key, found = ("derivative", perturbed, moved), None
     if key not in step.memo:
         trace = _trace_jvp if step.adapter(Custom).forward else _trace_vjp
-        repair = step.read.repair and step.read.repair._replace(rule=derivative.__code__)
-        with _suppressed(step), compat.tracing_rule(step.eqn), REPAIR(repair):
+        name = step.adapter(Custom).function(step)[0]
+        with _suppressed(step), compat.tracing_rule(step.eqn), in_rule(step.read.repair, name):
             try:
                 found = trace(step, perturbed, moved)
             except jax.errors.UnexpectedTracerError:
@@ -199,7 +199,7 @@ def _trace_vjp(step: Step, perturbed: Flags, moved: Flags) -> Derivative:
         return pull_back(step, pullback, moved, inputs[len(residuals) :])
 
     cotangents = (y.aval.to_ct_aval() for y in compress(step.results, moved))
-    with _suppressed(step):
+    with _suppressed(step), in_rule(step.read.repair, None):
         found.backward = Program.trace(backward, *residuals, *cotangents)
     return found
 

@@ -15,7 +15,7 @@ from jax import lax
 from jax.extend.core import Literal
 
 from jaxdiff._core import compat
-from jaxdiff._core.analysis import Recursive, finish
+from jaxdiff._core.analysis import Analysis, Recursive, finish
 from jaxdiff._core.custom import Custom, derivative, perturbable, runs_users_code
 from jaxdiff._core.ir import Body, Control, Layout, Node, Program, Step
 from jaxdiff._core.primitives import Kind
@@ -26,6 +26,22 @@ MOST_STEPS = 1_000_000
 
 class TooLarge(ValueError):
     """With its calls inlined, a program has more than `MOST_STEPS` steps."""
+
+
+class _Dependence(Analysis[bool]):
+    def constant(self, node: Node) -> bool:
+        return False
+
+    def join(self, a: bool, b: bool) -> bool:
+        return a or b
+
+    def apply(self, step: Step, operands: list[bool], facts: Any = None) -> Recursive[list[bool]]:
+        if step.layout.bodies and any(operands):
+            return (yield self.through(step, operands))[1]
+        return [any(operands)] * len(step.results)
+
+
+_FROM = _Dependence()
 
 
 class Builder:
@@ -39,12 +55,14 @@ class Builder:
 
     Attributes:
         in_rule: Whether values may be tangents, in which the program must stay linear.
+        linear: The nodes that depend on the tangents of a forward rule, which JAX may transpose.
         main: How many outputs come before the auxiliary ones, if there are such.
     """
 
     def __init__(self, parent: "Builder | None" = None) -> None:
         self._parent = parent
         self.in_rule: bool = parent is not None and parent.in_rule
+        self.linear: set[Node] = set()
         self.main: int | None = None
         self._steps: list[Step] = []
         self._shared: dict[Any, list[Node]] = {}
@@ -59,14 +77,19 @@ class Builder:
         return node.is_inexact and node not in self._fixed
 
     def flatten(
-        self, program: Program, captured: Sequence[Any] = (), fixed: Sequence[bool] = ()
+        self,
+        program: Program,
+        captured: Sequence[Any] = (),
+        fixed: Sequence[bool] = (),
+        linear: Sequence[bool] = (),
     ) -> Program:
         """The flat form of a program. It also takes the values of the `captured` tracers.
 
-        `fixed` flags the inputs that have no derivative.
+        `fixed` flags the inputs that have no derivative, and `linear` those that are tangents.
         """
         inputs = [Node(x.aval) for x in program.inputs]
         self._fixed.update(compress(inputs, fixed))
+        self.linear.update(compress(inputs, linear))
         extra = [self._constants.setdefault(id(x), Node(jax.typeof(x))) for x in captured]
         return self.finish([*inputs, *extra], self.inline(program, inputs))
 
@@ -123,6 +146,10 @@ class Builder:
             i not in step.layout.carry and not self.varies(operands[i]) for i in body.positions
         )
         inner._fixed.update(compress(inputs, fixed))
+        if any(flags := [x in self.linear for x in operands]):
+            inner.linear.update(
+                compress(inputs, body.select(finish(_FROM.through(step, flags))[0]))
+            )
         inner.in_rule |= step.primitive is compat.P.custom_linear_solve
         return inner, inputs
 
@@ -200,6 +227,8 @@ class Builder:
         self._steps.append(step)
         if step.record.flat or not (step.eqn.effects or any(map(self.varies, step.operands))):
             self._fixed.update(step.results)
+        if any(flags := [x in self.linear for x in step.operands]):
+            self.linear.update(compress(step.results, finish(_FROM.apply(step, flags))))
         return step.results
 
     def _seen_from_outside(self, step: Step) -> Any:

@@ -13,11 +13,14 @@ from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
+import jax
+
 from jaxdiff._core import compat
 from jaxdiff._trace_key import REPAIR
 
 # These differentiate a function for the sake of its rule, or code that they have written.
 _OURS = ("jaxdiff._core", "jaxdiff._safe", "jaxdiff._rule", "jaxdiff._norms", "jaxdiff.linalg")
+_SCOPE = "jaxdiff_repaired"
 
 
 class Repair(NamedTuple):
@@ -27,18 +30,32 @@ class Repair(NamedTuple):
         wrap: Takes such a function, and `has_aux`.
         values: Whether it also applies where the derivative is part of a value.
         rule: Within a rule, the code of the function that traces that.
+        primal: The name of the function, if this part of its rule also returns its value.
     """
 
     wrap: Callable[..., Any]
     values: bool
     rule: CodeType | None = None
+    primal: str | None = None
 
 
 def repairing(repair: Repair) -> contextlib.AbstractContextManager[Any]:
     """Programs that are read in this context trace their rules with `repair`."""
     _install()
     outer = REPAIR.value
-    return REPAIR(repair._replace(rule=outer and outer.rule))
+    return REPAIR(repair._replace(rule=outer.rule, primal=outer.primal) if outer else repair)
+
+
+def in_rule(repair: Repair | None, primal: str | None) -> contextlib.AbstractContextManager[Any]:
+    """The caller traces a part of a rule in this context."""
+    if repair and repair.rule and repair.primal != primal:
+        primal = None  # The function is itself a part of a derivative.
+    return REPAIR(repair and repair._replace(rule=sys._getframe(1).f_code, primal=primal))
+
+
+def is_repaired(source_info: Any) -> bool:
+    """Whether an equation comes from a derivative that a rule took of a repaired function."""
+    return any(part.name == _SCOPE for part in source_info.name_stack.stack)
 
 
 @functools.cache
@@ -47,20 +64,34 @@ def _install() -> None:
 
 
 def _repaired(fun: Callable[..., Any], has_aux: bool) -> Callable[..., Any]:
-    repair = REPAIR.value
-    if repair is None or not _applies(repair, sys._getframe(2)):
+    repair, caller = REPAIR.value, sys._getframe(2)
+    if repair is None:
         return fun
-    return repair.wrap(fun, has_aux=has_aux)
+    while compat.is_front_end(caller.f_code) and caller.f_back:
+        caller = caller.f_back
+    module = caller.f_globals.get("__name__", "")
+    if module.startswith(_OURS) or not _applies(repair, caller):
+        return fun
+
+    def wrap(fun: Callable[..., Any]) -> Callable[..., Any]:
+        repaired = repair.wrap(fun, has_aux=has_aux)
+        return jax.named_scope(_SCOPE)(repaired) if repair.rule else repaired
+
+    if module.startswith("equinox.") and caller.f_code.co_name == "filter_jvp":
+        # Its wrapper drops the tangent of any result that is not a tracer of this very `jvp`.
+        cell = compat.cells(fun)["fn"]
+        cell.cell_contents = wrap(cell.cell_contents)
+        return fun
+    return wrap(fun)
 
 
 def _applies(repair: Repair, frame: FrameType | None) -> bool:
-    while frame and compat.is_front_end(frame.f_code):
-        frame = frame.f_back
-    if frame and frame.f_globals.get("__name__", "").startswith(_OURS):
-        return False
-    # A rule may call its function again, whose value must stay as it is.
+    calls = 0
     while frame and frame.f_code is not repair.rule:
-        if frame.f_code in compat.SHAPES or (frame.f_code in compat.CALLS and not repair.values):
+        if frame.f_code in compat.SHAPES:
             return False
+        if frame.f_code in compat.CALLS and repair.primal:
+            calls += getattr(frame.f_locals["self"], "__name__", repair.primal) == repair.primal
         frame = frame.f_back
-    return frame is not None or repair.values
+    # A rule may call its function again, whose value must stay as it is.
+    return repair.values or (frame is not None and not calls)

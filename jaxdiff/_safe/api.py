@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from itertools import repeat
 from typing import Any, TypeVar, cast
 
 import jax
@@ -17,11 +18,12 @@ from jaxdiff._core.ir import Node, Program, all_steps
 from jaxdiff._core.key import TraceCache, key_of
 from jaxdiff._core.refs import can_discharge, without_refs
 from jaxdiff._safe import loops, products, solves  # noqa: F401  They fill in `RULES`.
-from jaxdiff._safe.custom import FACTS, has_users_rule
+from jaxdiff._safe.custom import FACTS, TANGENT, has_users_rule
 from jaxdiff._safe.cuts import is_perturbed, reroute
 from jaxdiff._safe.determinants import determinants
 from jaxdiff._safe.facts import VARYING, Extent, Fact, of_constant, runs_once
 from jaxdiff._safe.frame import Frame, Settings
+from jaxdiff._safe.frameworks import Models, mapped, refusing_sites
 from jaxdiff._safe.infinities import mark
 from jaxdiff._safe.kinks import KinkBuilder
 from jaxdiff._safe.limits import take_limits
@@ -82,9 +84,13 @@ def safe(fun: F, *, has_aux: bool = False, kinks: bool = True, values: bool = Fa
             return call(args, kwargs)
 
         def repaired(*kinds: type) -> Any:
-            given = _for_jax(kinds, (args, kwargs)) if kinds else (args, kwargs)
-            with within_recursion_limit("safe"):
-                return _repaired(functools.partial(call, *given), has_aux, _builder(kinks, values))
+            convert = functools.partial(_for_jax, kinds)
+            models = Models(mapped(convert, (args, kwargs)) if kinds else (args, kwargs))
+            with within_recursion_limit("safe"), refusing_sites():
+                run = functools.partial(models.run, call)
+                result, changes = _repaired(run, has_aux, _builder(kinks, values))
+            models.update(changes)
+            return result
 
         if not values:
             return repaired()
@@ -97,13 +103,8 @@ def safe(fun: F, *, has_aux: bool = False, kinks: bool = True, values: bool = Fa
     return cast(F, safe_fun)
 
 
-def _for_jax(kinds: tuple[type, ...], tree: Any) -> Any:
-    def converted(x: Any) -> Any:
-        if type(x) is dict:  # JAX would sort it.
-            return {key: _for_jax(kinds, value) for key, value in x.items()}
-        return jnp.asarray(x) if isinstance(x, kinds) and is_float(x) else x
-
-    return jax.tree.map(converted, tree, is_leaf=lambda x: type(x) is dict)
+def _for_jax(kinds: tuple[type, ...], x: Any) -> Any:
+    return jnp.asarray(x) if isinstance(x, kinds) and is_float(x) else x
 
 
 @functools.cache
@@ -121,12 +122,13 @@ def _inner(builder: type[KinkBuilder]) -> Repair:
 
 
 def _repaired(call: Callable[[], Any], has_aux: bool, builder: type[KinkBuilder]) -> Any:
+    """`call` returns the function's result, and further auxiliary values."""
     seen: dict[str, Any] = {}
 
     def flat() -> list[Any]:
         result = call()
         leaves, seen["tree"] = jax.tree.flatten(result)
-        seen["main"] = len(jax.tree.leaves(result[0])) if has_aux else len(leaves)
+        seen["main"] = len(jax.tree.leaves(result[0][0] if has_aux else result[0]))
         traced = {i: x for i, x in enumerate(leaves) if isinstance(x, jax.core.Tracer)}
         seen["leaves"] = [None if i in traced else x for i, x in enumerate(leaves)]
         seen["traced"] = list(traced)
@@ -142,7 +144,7 @@ def _repaired(call: Callable[[], Any], has_aux: bool, builder: type[KinkBuilder]
     )
     kinds = (jax.Array, np.ndarray, jax.Ref) if compiles else (jax.core.Tracer, jax.Ref)
     inputs = program.lift(lambda x: isinstance(x, kinds))
-    facts = tuple(map(_fact, program.inputs, inputs))
+    facts = tuple(map(_fact, program.inputs, inputs, repeat(compat.rule_tangents())))
     run: Callable[..., list[Any]] = functools.partial(_run, program, facts, is_main, builder)
     if compiles:
         key = key_of(program, compat.derivative_order()), facts, is_main, builder
@@ -157,9 +159,11 @@ def _repaired(call: Callable[[], Any], has_aux: bool, builder: type[KinkBuilder]
 _compiled: TraceCache[Callable[..., list[Any]]] = TraceCache(32)
 
 
-def _fact(node: Node, value: Any) -> Fact:
+def _fact(node: Node, value: Any, tangents: Sequence[Any] = ()) -> Fact:
     if not isinstance(value, jax.core.Tracer) or not node.is_inexact:
         return of_constant(value, node)
+    if compat.is_staged_from(value, tangents):
+        return TANGENT._replace(extent=Extent.FULL)
     return VARYING if compat.is_differentiated(value) else Fact(Extent.UNIFORM)
 
 
@@ -171,9 +175,10 @@ def _run(
     *inputs: Any,
 ) -> list[Any]:
     own = builder()
-    own.main = sum(is_main)
+    linear = [fact.is_tangent for fact in facts]
+    own.main, own.in_rule = sum(is_main), any(linear)
     try:
-        flat = own.flatten(program, fixed=[not fact.varies for fact in facts])
+        flat = own.flatten(program, fixed=[not fact.varies for fact in facts], linear=linear)
     except TooLarge as error:
         raise ValueError(f"safe: {error}") from None
     if can_discharge(flat):

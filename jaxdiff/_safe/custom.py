@@ -22,12 +22,11 @@ from jaxdiff._safe.crossing import Packed, unpack
 from jaxdiff._safe.facts import VARYING, Extent, Fact, Facts, runs_once
 from jaxdiff._safe.frame import RULES, Flow, Frame, Rule, Settings
 from jaxdiff._safe.infinities import mark
-from jaxdiff._safe.kinks import flat_at_kinks
 from jaxdiff._safe.masks import ALL, NONE, Mask
 from jaxdiff._safe.values import Later, apply
 
 FACTS, _IN_FORWARD_RULE = Facts(), Facts(in_forward_rule=True)
-_TANGENT = Fact(Extent.PARTIAL, is_tangent=True, is_nonlinear=True)
+TANGENT = Fact(Extent.PARTIAL, is_tangent=True, is_nonlinear=True)
 _DEEPEST = 3  # Rules that call ever new functions are looked through only so far.
 
 
@@ -118,7 +117,9 @@ def _frame(
     if builder not in program.memo:
         own = builder()
         own.in_rule = True
-        flat = own.flatten(program, captured_by(step))
+        is_forward = analysis is _IN_FORWARD_RULE
+        linear = [is_forward and fact.is_tangent for fact in facts]
+        flat = own.flatten(program, captured_by(step), linear=linear)
         if builder is not Builder:
             mark(flat, [VARYING] * len(flat.inputs), program)
         program.memo[builder] = flat, has_users_rule(flat)
@@ -135,7 +136,7 @@ def _for_code(builder: type[Builder]) -> type[Builder]:
 
 
 def _tangent(mask: Mask) -> Fact:
-    return _TANGENT._replace(extent=Extent.FULL) if mask == ALL else _TANGENT
+    return TANGENT._replace(extent=Extent.FULL) if mask == ALL else TANGENT
 
 
 def _zeros(nodes: Sequence[Any]) -> list[Later]:
@@ -167,12 +168,7 @@ class _Repair:
         if self._step.adapter(Custom).forward:
             return frame.run([*live, *compress(live, found.moved)])
         looking = _Passes(self._step, self._facts, _within(self._settings, self._step), found)
-        outputs = frame.run([*live, *looking.residuals(frame, live)])
-        kept = zip(frame.program.outputs[len(live) :], outputs[len(live) :], strict=True)
-        return [
-            *outputs[: len(live)],
-            *(flat_at_kinks(frame.values, x, value) for x, value in kept),
-        ]
+        return frame.run([*live, *looking.residuals(frame, live)])
 
     def backward(self, found: Derivative, inputs: list[Any], extra: Any, absent: Flags) -> Any:
         pairs = zip(compress(unpack(extra, self._spans), found.moved), absent, strict=True)
@@ -233,7 +229,7 @@ class CustomRule(Rule):
         passes, tangents = self._passes(frame, step, found), list(compress(operands, flags))
         if found.backward is None:
             inner = passes.forward(self._inputs(frame, step, found), tangents, operands)
-            moved = [inner.active(y, _TANGENT) for y in inner.program.outputs[n:]]
+            moved = [inner.active(y, TANGENT) for y in inner.program.outputs[n:]]
         else:
             inner = passes.forward(self._inputs(frame, step, found), (), operands)
             backward = passes.backward_of(inner, [ALL] * sum(found.moved))
@@ -266,7 +262,7 @@ class CustomRule(Rule):
             inner = passes.forward(inputs)
             masks = inner.live_inputs([*results, *passes.residuals(inner, results)])
             backward = passes.backward_of(inner, moved)
-            gradients = [backward.active(x, _TANGENT) for x in backward.program.outputs]
+            gradients = [backward.active(x, TANGENT) for x in backward.program.outputs]
         triples = zip(code, masks, replaced([ALL] * len(flags), flags, gradients), strict=False)
         return [*(a | b | c for a, b, c in triples), *everything[len(flags) :]]
 

@@ -14,7 +14,6 @@ from jaxdiff._core.ir import Node, Step, made_by
 from jaxdiff._core.primitives import Kind, Linear
 from jaxdiff._safe.cuts import reroute_p
 from jaxdiff._safe.frame import RULES, Flow, Frame, Rule
-from jaxdiff._safe.kinks import flat_at_kinks
 from jaxdiff._safe.marks import hold_p
 from jaxdiff._safe.masks import ALL, NONE, Mask, union
 from jaxdiff._safe.squares import floored, unmoved
@@ -78,9 +77,6 @@ class Product(Entrywise):
         # A softmax. A divisor of zero there leaves NaN in the value too.
         is_softmax = step.primitive is P.div and made_by(step.operands[0], P.exp)
         return not is_softmax and not self.is_linear(step)
-
-    def on_tangents(self, frame: Frame, step: Step, operands: list[Any]) -> list[Any]:
-        return list(map(functools.partial(flat_at_kinks, frame.values), step.operands, operands))
 
 
 class Select(Entrywise):

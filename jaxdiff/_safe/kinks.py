@@ -15,14 +15,14 @@ from jax import lax
 from jaxdiff._core import compat, control
 from jaxdiff._core.compat import P
 from jaxdiff._core.flat import Builder, is_library_call
-from jaxdiff._core.ir import Node, Program, Step, made_by
+from jaxdiff._core.ir import Node, Program, Step
 from jaxdiff._core.primitives import Kind
 from jaxdiff._rule.refusal import curvature_p
 from jaxdiff._safe.cuts import nonzero, reroute
 from jaxdiff._safe.facts import is_flat
+from jaxdiff._safe.foreign import is_foreign, with_rule
 from jaxdiff._safe.rewrite import Rewriter
 from jaxdiff._safe.squares import Squares
-from jaxdiff._safe.values import Values
 from jaxdiff._sharding import vary_alike
 
 _LONGEST_BODY = 600
@@ -54,6 +54,8 @@ class KinkBuilder(Rewriter):
         self.jumps: Any = None
 
     def apply(self, step: Step, operands: list[Node]) -> list[Node]:
+        if not self.in_rule and is_foreign(step) and any(map(self.varies, operands)):
+            return self.inline(with_rule(step), operands)
         results = self.add(step, operands)
         self.internal.difference_update(results)
         self.virtual.difference_update(() if self._is_spelling else results)
@@ -106,7 +108,8 @@ class KinkBuilder(Rewriter):
             entries = (lax.index_in_dim(x, i, axis, keepdims=False) for i in (0, 1))
             return [reroute(y, _PAIRWISE[step.primitive](*entries))]
 
-        return node if x.aval.sharding.spec[axis] else self.call_many(formula, node, x)[0]
+        is_kept = x.aval.sharding.spec[axis] or x in self.squares
+        return node if is_kept else self.call_many(formula, node, x)[0]
 
     def called(self, step: Step, operands: list[Node], results: list[Node]) -> list[Node]:
         super().called(step, operands, results)
@@ -173,8 +176,6 @@ class KinkBuilder(Rewriter):
         if not self.flattens or not self.varies(root):
             return root
         node = self.call(flatten, is_smooth, root, argument)
-        assert node.step is not None
-        node.step.memo["kink"] = True
         self.internal.discard(node)
         self._rooted.add(node)
         return node
@@ -224,15 +225,3 @@ class KinkBuilder(Rewriter):
         if len(cases) == 1:
             return cases[0]
         return [self._traced(select, [operands[0], *xs])[0] for xs in zip(*cases, strict=True)]
-
-
-def flat_at_kinks(values: Values, node: Node, value: Any) -> Any:
-    """For code that JAX has differentiated already: the slope of a root, but 0 at its kinks.
-
-    The slope's own derivatives stay as they are there, and so are not finite.
-    """
-    slope = made_by(node, P.div)
-    root = slope and slope.operands[0].scalar == 0.5 and slope.operands[1].step
-    if not root or "kink" not in root.memo:
-        return value
-    return reroute(lax.select(values[root.operands[0]], value, lax.full_like(value, 0)), value)

@@ -63,7 +63,9 @@ class Rewriter(Builder):
         return node
 
     def replace(self, old: Node, new: Node, users: Iterable[Step]) -> None:
-        """Gives `new` to some users of `old`, and to the outputs. It must not depend on those."""
+        """Gives `new` to some users of `old`, and to the outputs."""
+        users = dict.fromkeys(users)
+        new = self._without(users, old, new)
         for step in users:
             step.operands[:] = [new if x is old else x for x in step.operands]
             self._users[old] = [other for other in self._users[old] if other is not step]
@@ -71,6 +73,22 @@ class Rewriter(Builder):
         self.outputs = [new if x is old else x for x in self.outputs]
         self._successors[old] = new
         self._shared.clear()
+
+    def _without(self, users: Collection[Step], old: Node, new: Node) -> Node:
+        """`new`, made from copies of any of the users that it needs, as for a tolerance."""
+        copies: dict[Node, Node] = {}
+
+        def needs(x: Node) -> list[Node]:
+            is_later = x.step and x is not old and self.rank(x) >= self.rank(old)
+            return x.step.operands if x.step and is_later else []
+
+        def find(x: Node) -> None:
+            operands = [copies[z] for z in needs(x)]
+            if x.step and (x.step in users or operands != needs(x)):
+                copies.update(zip(x.step.results, self._append(x.step.copy(operands)), strict=True))
+            copies.setdefault(x, x)
+
+        return on_demand(new, copies, needs, find)
 
     def between(self, inputs: Sequence[Node], outputs: Sequence[Node]) -> Callable[..., list[Any]]:
         """The function from some nodes to others, which no further node may lead to."""

@@ -20,12 +20,6 @@ from jaxdiff._explain import remedy
 P = np.array([2.0, 0.5])
 
 
-@pytest.fixture(autouse=True)
-def _usual_settings():
-    with jax.enable_x64(), jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        yield
-
-
 @pytest.fixture
 def without_safe(monkeypatch):
     """Trying `safe` on a solver takes several times as long as the diagnosis."""

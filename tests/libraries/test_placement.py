@@ -26,12 +26,6 @@ PENDULUM = """
 """
 
 
-@pytest.fixture(autouse=True)
-def _default_promotion():
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        yield
-
-
 def solve(y0, field=lambda t, y, args: -y, **options):
     term = diffrax.ODETerm(field)
     return diffrax.diffeqsolve(term, diffrax.Tsit5(), 0.0, 1.0, 0.1, y0, **options).ys.sum()

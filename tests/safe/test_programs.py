@@ -236,7 +236,7 @@ def test_a_rule_may_compute_with_the_bits_of_a_tangent():
 
 @pytest.mark.parametrize("wrap", [by_its_jvp, by_its_vjp])
 def test_a_live_singularity_inside_a_rule_stays(wrap):
-    for fun in (lambda x: jnp.sqrt(x) ** 2, lambda x: jnp.sqrt(jnp.linalg.norm(x[None]))):
+    for fun in (lambda x: jnp.sqrt(x) * 2, lambda x: jnp.sqrt(jnp.linalg.norm(x[None]))):
         assert not np.isfinite(jax.jit(jax.grad(jd.safe(wrap(fun))))(0.0))
 
 

@@ -13,8 +13,8 @@ from jax import lax
 
 from jaxdiff._core.ir import Node
 from jaxdiff._safe.cuts import reroute
-from jaxdiff._safe.limits.emit import Arrays, placed, spread
-from jaxdiff._safe.limits.motion import direction, inputs, motion, upstream
+from jaxdiff._safe.limits.emit import Arrays, direction, placed, spread
+from jaxdiff._safe.limits.motion import inputs, motion, upstream
 from jaxdiff._safe.limits.repair import Repair
 from jaxdiff._safe.limits.series import Names
 from jaxdiff._safe.remainder import vanishing

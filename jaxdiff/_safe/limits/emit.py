@@ -14,7 +14,7 @@ from jaxdiff._core.ir import Node, made_by
 from jaxdiff._safe.cuts import reroute_p
 from jaxdiff._safe.kinks import KinkBuilder
 from jaxdiff._safe.limits.series import Algebra, Argument, Factor, Names, Series, T, Terms, named
-from jaxdiff._sharding import broadcast_like
+from jaxdiff._sharding import broadcast_like, vary_alike
 
 
 class Arrays:
@@ -28,6 +28,15 @@ class Arrays:
         self._algebra, self.values, self.dtype = algebra, values, dtype
         self._atoms: dict[int, Any] = {}
         self.t: tuple[Any, tuple[int, ...]] = (None, ())
+
+    def without(self, tangents: Collection[Node]) -> "Arrays":
+        """The same arrays, with stand-ins for tangents. No test may depend on those."""
+        values = dict(self.values)
+        for i, x in enumerate(x for x in self.values if x in tangents):
+            values[x] = direction(values[x], i)
+        other = Arrays(self._algebra, values, self.dtype)
+        other.t = self.t
+        return other
 
     def holding(self, nodes: Collection[Node]) -> "Arrays":
         """The same arrays, without the derivatives of some nodes."""
@@ -97,6 +106,13 @@ def placed(x: Any, own: Sequence[int], names: Names) -> Any:
 def spread(x: Any, like: Any) -> Any:
     """Broadcasts a scalar, or an array of the same rank, to the shape and sharding of another."""
     return broadcast_like(x, jax.typeof(like), range(jnp.ndim(x)))
+
+
+def direction(like: Any, seed: int) -> Any:
+    """Entries of either sign, with no pattern."""
+    count = lax.iota("float32", like.size).reshape(like.shape)
+    wave = jnp.sin(2.399963 * (count + 1) * (1 + seed * 0.371) + seed)
+    return vary_alike(like, spread((wave + jnp.sign(wave) / 2).astype(like.dtype), like))[1]
 
 
 def cast(x: Any, dtype: Any) -> Any:

@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxdiff._core.compat import P
 from jaxdiff._core.ir import Node, Step, is_inexact, on_demand, replaced
 from jaxdiff._core.primitives import Kind, Linear
 from jaxdiff._safe.cuts import reroute
@@ -64,7 +65,7 @@ class Jumps:
             self._start((node, order), repair.point.sources, probe)
         for step in builder.steps:
             self._let_out(step)
-            if not (step.record.flat or is_end(step)):
+            if not (step.record.flat or is_end(step)) and builder.linear.isdisjoint(step.results):
                 self._pass(step)
         for node in [node for node, order in self._terms if order > 0]:
             old = builder.current(node)
@@ -136,13 +137,20 @@ def _passed(
 ) -> Any:
     """The probe of result `i`. With `factors`, only of the terms in which one of those is zero."""
     xs = [lax.stop_gradient(x) if is_inexact(x) else x for x in operands]
+    # JAX's rule for a linear solve fails if nothing but its solver is perturbed.
+    is_solve = step.primitive is P.custom_linear_solve
+    moving = [c or (is_solve and j in step.layout.carry) for j, c in enumerate(chosen)]
     zeros = [x == 0 for x in compress(xs, factors)]
 
     def slope(xs: Sequence[Any]) -> Any:
-        def fun(x: Any) -> Any:
-            return apply(step, replaced(xs, chosen, [x] * len(xs)))[i]
+        def fun(*moved: Any) -> Any:
+            return apply(step, replaced(xs, moving, moved))[i]
 
-        return jax.jvp(fun, (next(compress(xs, chosen)),), (probe,))[1]
+        tangents = [
+            probe if c else jnp.zeros_like(x)
+            for c, x in compress(zip(chosen, xs, strict=True), moving)
+        ]
+        return jax.jvp(fun, list(compress(xs, moving)), tangents)[1]
 
     if not zeros:
         return slope(xs)

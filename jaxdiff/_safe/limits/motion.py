@@ -9,11 +9,10 @@ from jax import lax
 
 from jaxdiff._core.ir import Node, Step
 from jaxdiff._core.primitives import Kind
-from jaxdiff._safe.limits.emit import Arrays, laid, spread
+from jaxdiff._safe.limits.emit import Arrays, direction, laid, spread
 from jaxdiff._safe.limits.forms import Forms
 from jaxdiff._safe.limits.repair import Repair
 from jaxdiff._safe.sequels import is_end
-from jaxdiff._sharding import vary_alike
 
 _REACH = 14  # How many steps upstream a common cause is looked for.
 _MOST_STEPS = 2000
@@ -58,13 +57,6 @@ def motion(repair: Repair) -> list[Node]:
         return [spread(x, at) for x in found]
 
     return repair.emit(1, [*moved, *fixed, *pivots], find)
-
-
-def direction(like: Any, seed: int) -> Any:
-    """Entries of either sign, with no pattern."""
-    count = lax.iota("float32", like.size).reshape(like.shape)
-    wave = jnp.sin(2.399963 * (count + 1) * (1 + seed * 0.371) + seed)
-    return vary_alike(like, spread((wave + jnp.sign(wave) / 2).astype(like.dtype), like))[1]
 
 
 def _is_cheap(step: Step) -> bool:

@@ -118,13 +118,17 @@ class Repair:
         if unclear and verdict.value and verdict.value.number == 0:
             return node
         moving, error = verdict.polynomial
-        fills = self.point.builder.repairs_values and verdict.value is None
+        is_tangent = node in point.builder.linear
+        if is_tangent and not verdict.is_exact:
+            return self.emit(1, [node], functools.partial(self._unknown, names))[0]
+        fills = point.builder.repairs_values and verdict.value is None
 
         def repair(arrays: Arrays, at: Any, kink: Any, y: Any) -> list[Any]:
             value = arrays.of(moving + limit, names)
             is_void = jnp.isnan(y) | (not verdict.flips)  # As 1 to an infinite power is.
             tests = [placed(kink if verdict.kinks else at, self.names, names)]
-            tests += self._tests(arrays, verdict, names, conditions, value)
+            known = arrays.without(point.builder.linear) if is_tangent else arrays
+            tests += self._tests(known, verdict, names, conditions)
             if not verdict.agrees:
                 agrees = self._agrees(arrays, verdict, names, y)
                 tests.append(agrees | is_void if fills else agrees)
@@ -143,13 +147,17 @@ class Repair:
 
         return self.emit(verdict.side, [node], repair)[0]
 
+    def _unknown(self, names: Names, arrays: Arrays, at: Any, kink: Any, y: Any) -> list[Any]:
+        """A tangent, whose own derivative is NaN at the point."""
+        zeros = placed(vanishing(arrays.t[0], 1, at), self.names, names)
+        return [reroute(y, y * (1 + zeros).astype(y.dtype))]
+
     def _tests(
         self,
         arrays: Arrays,
         verdict: Verdict,
         names: Names,
         conditions: Sequence[Series],
-        value: Any,
     ) -> Iterator[Any]:
         """Where the polynomial is that of the formula."""
         algebra, limit = self.point.algebra, arrays.of(verdict.limit, names)
@@ -177,7 +185,7 @@ class Repair:
             yield abs(arrays.of(last, names)) <= _NEGLIGIBLE * total
         if verdict.is_wide and verdict.limit.terms and not verdict.is_gentle:
             # On the formula's own scale the band may not be narrow at all.
-            yield (abs(value - limit) <= 30 * AGREEMENT * abs(limit)) | (limit == 0)
+            yield (abs(arrays.of(moving, names)) <= 30 * AGREEMENT * abs(limit)) | (limit == 0)
 
     def _agrees(self, arrays: Arrays, verdict: Verdict, names: Names, y: Any) -> Any:
         limit = arrays.of(verdict.limit, names)

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxdiff._core.compat import P
+from jaxdiff._core.inner import is_repaired
 from jaxdiff._core.ir import Node, Step, made_by
 from jaxdiff._core.primitives import Linear
 from jaxdiff._inputs import working_dtype
@@ -60,6 +61,7 @@ class _Search:
             for step in steps
             if any(x.is_array and (x.aval.dtype == bool or forms.varies(x)) for x in step.operands)
             and builder.internal.isdisjoint(step.results)
+            and not (builder.in_rule and is_repaired(step.source_info))
             for opener in sites.openers(forms, step, builder.repairs_values or step in tested)
         )
         first, copied = defaultdict(list), _copied([group[0].locus for group in groups])
@@ -131,6 +133,8 @@ class _Search:
         while self._doubts:
             repair, (node, names), suspects = self._doubts.pop(0)
             node = self._builder.current(node)
+            if node in self._builder.linear:
+                continue
             users, new = self._builder.users(node), doubted(repair, node, names, suspects)
             if new is not node:
                 self._builder.replace(node, new, users)
@@ -171,10 +175,10 @@ class _Search:
                 and made_by(x := self._forms.affine(total)[0][0], P.reduce_sum)
             ):
                 self._sums[x] = None
-            if verdict.kinks and builder.flattens and total:
+            if verdict.kinks and builder.flattens and total and node not in builder.linear:
                 new, carry_on = self._roots.let_go(repair, end, new, root or total)
                 onward.append(carry_on)
-            if verdict.has_jump:
+            if verdict.has_jump and node not in builder.linear:
                 self._jumps.leave(repair, end)
             if new is not node:
                 builder.replace(node, new, users)
