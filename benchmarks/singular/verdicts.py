@@ -1,6 +1,7 @@
 """JAX's derivatives of a case, judged against the oracle's."""
 
 import contextlib
+import functools
 
 import jax
 import numpy as np
@@ -13,10 +14,15 @@ MODES = {"fwd": jax.jacfwd, "rev": jax.jacrev}
 TOLERANCE = {dtype: np.finfo(dtype).eps ** 0.5 for dtype in ("float64", "float32")}
 
 
+@functools.lru_cache(maxsize=1)
+def _change_to(dtype):
+    jax.clear_caches()  # A cached program fixes the dtype of the NumPy constants that it holds.
+
+
 @contextlib.contextmanager
 def defaults(dtype):
     """The formulas are written for JAX's default promotion."""
-    jax.clear_caches()  # A cached program fixes the dtype of the NumPy constants that it holds.
+    _change_to(dtype)
     with (
         jax.enable_x64(dtype == "float64"),
         jax.numpy_dtype_promotion("standard"),

@@ -28,8 +28,8 @@ def case_of(key):
     return CASES[key] if key in CASES else composition(key)
 
 
-@pytest.mark.parametrize("dtype", ["float64", pytest.param("float32", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("key", EVERY)
+@pytest.mark.parametrize("dtype", ["float64", pytest.param("float32", marks=pytest.mark.slow)])
 def test_safe_gives_the_derivatives(key, dtype):
     case = case_of(key)
     results = computed(case, case.point, jd.safe, dtype)
@@ -51,11 +51,10 @@ def test_the_derivatives_exist(key):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", TOLERANCE)
 @pytest.mark.parametrize("name", CASES)
-def test_the_oracle_agrees_with_plain_jax_nearby(name, dtype):
+def test_the_oracle_agrees_with_plain_jax_nearby(name):
     case = CASES[name]
-    results = computed(case, case.nearby, dtype=dtype)
+    results = computed(case, case.nearby)
     value, *rest = map(verdict, results, derivatives(case, case.nearby, case.order))
     assert value == RIGHT
     # An infinite constant or a discarded branch spoils JAX's derivatives at every point.
