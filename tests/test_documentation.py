@@ -3,10 +3,6 @@
 import doctest
 import importlib
 import pkgutil
-import re
-import subprocess
-import sys
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -14,13 +10,12 @@ import numpy as np
 import pytest
 
 import jaxdiff as jd
+from tests.examples import BLOCK, LIBRARY_PAGE, ROOT, default_settings, run_page, run_script
 
-ROOT = Path(__file__).parents[1]
-BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PAGES = [
     page
     for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))
-    if BLOCK.search(page.read_text(encoding="utf-8"))
+    if page != LIBRARY_PAGE and BLOCK.search(page.read_text(encoding="utf-8"))
 ]
 DOCTESTS = [
     test
@@ -30,36 +25,21 @@ DOCTESTS = [
 ]
 
 
-@pytest.fixture
-def default_settings():
-    with (
-        jax.enable_x64(False),
-        jax.numpy_dtype_promotion("standard"),
-        jax.numpy_rank_promotion("allow"),
-    ):
-        yield
-
-
 @pytest.mark.parametrize("test", DOCTESTS, ids=lambda test: test.name)
 @pytest.mark.slow
-def test_docstring(test, default_settings):
+def test_docstring(test):
     test.globs = {"__name__": "example", "jax": jax, "jnp": jnp, "np": np, "jd": jd}
-    assert doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(test).failed == 0
+    with default_settings():
+        assert doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(test).failed == 0
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 @pytest.mark.slow
-def test_page(page, default_settings):
-    """The examples hold their own assertions."""
-    namespace = {"__name__": "example"}
-    for block in BLOCK.findall(page.read_text(encoding="utf-8")):
-        exec(compile(block, page.name, "exec"), namespace)
+def test_page(page):
+    run_page(page)
 
 
 def test_quickstart(tmp_path):
-    script = ROOT / "notebooks" / "quickstart.py"
-    command = [sys.executable, "-W", "error", str(script)]
-    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    assert "2284 weeks, 59 missing" in result.stdout
-    assert "return jnp.sum(x @ coupling)" in result.stdout
+    printed = run_script(ROOT / "notebooks" / "quickstart.py", tmp_path, "-W", "error")
+    assert "2284 weeks, 59 missing" in printed
+    assert "return jnp.sum(x @ coupling)" in printed

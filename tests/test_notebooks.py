@@ -1,15 +1,13 @@
 """The notebooks run, and each `.ipynb` is its script with the plots in and no local path."""
 
 import json
-import os
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
-FOLDER = Path(__file__).parents[1] / "notebooks"
+from tests.examples import LIBRARY_SCRIPT, ROOT, run_script
+
+FOLDER = ROOT / "notebooks"
 SCRIPTS = sorted(script for script in FOLDER.glob("*.py") if script.stem != "build")
 each_script = pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.stem)
 
@@ -35,11 +33,9 @@ def test_the_notebook_is_built_from_its_script(script):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "script", [s for s in SCRIPTS if s.stem != "quickstart"], ids=lambda script: script.stem
+    "script",
+    [s for s in SCRIPTS if s.stem not in ("quickstart", LIBRARY_SCRIPT.stem)],
+    ids=lambda script: script.stem,
 )
 def test_the_script_passes_its_own_checks(script, tmp_path):
-    environment = {**os.environ, "MPLBACKEND": "agg"}
-    result = subprocess.run(
-        [sys.executable, script], cwd=tmp_path, env=environment, capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stderr
+    run_script(script, tmp_path)
