@@ -8,18 +8,21 @@
 # %%
 import contextlib
 import io
+import warnings
 
 import jax
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import mujoco
 import numpy as np
+import optax
 
 import jaxdiff as jd
 
 with contextlib.redirect_stdout(io.StringIO()):  # It lists the backends that it lacks.
     from mujoco import mjx
 
+warnings.filterwarnings("ignore", category=FutureWarning, module="mujoco")
 jax.config.update("jax_enable_x64", True)
 STEPS, DT = 20, 0.05
 XML = f"""
@@ -32,6 +35,7 @@ axis = np.array([1, 2, 2]) / 3
 target = jnp.array([np.cos(np.pi / 4), *(np.sin(np.pi / 4) * axis)])
 
 
+@jax.jit
 def simulate(torques):
     def step(data, torque):
         data = mjx.step(model, data.replace(qfrc_applied=torque))
@@ -54,23 +58,32 @@ def loss(torques):
 
 # %%
 rest = jnp.zeros((STEPS, 3))
-losses = {"plain JAX": loss, "jd.safe": jd.safe(loss)}
-gradients = {name: jax.jit(jax.grad(f))(rest)[0] for name, f in losses.items()}
-nudges = 1e-4 * jnp.eye(3 * STEPS)[:3].reshape(3, STEPS, 3)
-values = jax.jit(jax.vmap(loss))
-gradients["differences"] = (values(nudges) - values(-nudges)) / 2e-4
-for name, gradient in gradients.items():
-    print(f"{name:>12}: {gradient}")
-np.testing.assert_allclose(gradients["jd.safe"], gradients["differences"], rtol=1e-6)
+gradients = {"plain JAX": jax.jit(jax.grad(loss)), "jd.safe": jax.jit(jax.grad(jd.safe(loss)))}
+slopes = {name: gradient(rest)[0] for name, gradient in gradients.items()}
+nudges = [rest.at[0, i].set(1e-4) for i in range(3)]
+slopes["differences"] = np.array([(loss(h) - loss(-h)) / 2e-4 for h in nudges])
+for name, slope in slopes.items():
+    print(f"{name:>12}: {slope}")
+np.testing.assert_allclose(slopes["jd.safe"], slopes["differences"], rtol=1e-6)
 
 # %% [markdown]
 # ## The motion
 #
-# With a gradient of zero, the optimiser takes the first guess for a minimum.
+# With a gradient of zero, Adam never leaves the first guess.
+
 
 # %%
-fits = {name: jd.optimize.minimize(f, rest, gtol=1e-7) for name, f in losses.items()}
-motions = {name: jax.jit(simulate)(fit.params) for name, fit in fits.items()}
+def optimised(gradient, steps=600):
+    adam = optax.adam(optax.cosine_decay_schedule(1.0, steps))
+    torques, state, update = rest, adam.init(rest), jax.jit(adam.update)
+    for _ in range(steps):
+        change, state = update(gradient(torques), state)
+        torques += change
+    return torques
+
+
+torques = {name: optimised(gradient) for name, gradient in gradients.items()}
+motions = {name: simulate(found) for name, found in torques.items()}
 errors = {
     name: np.degrees(2 * np.arccos(np.clip(turns @ target, -1, 1)))
     for name, (turns, _) in motions.items()
@@ -85,7 +98,7 @@ for name, error in errors.items():
     left.plot(times, error, label=name)
 left.set(xlabel="time, s", ylabel="angle to the target, degrees")
 left.legend()
-right.plot(times, fits["jd.safe"].params, label=list("xyz"))
+right.plot(times, torques["jd.safe"], label=list("xyz"))
 right.set(xlabel="time, s", ylabel="torque with jd.safe, N m")
 right.legend()
 plt.show()
