@@ -125,7 +125,7 @@ def _outermost_loops(
 def _rejected_often(execution: Execution, loop: Step) -> list[Entry] | None:
     """A solver creeps up to the edge of a domain, and its last steps are too small to cross it."""
 
-    def makes_nan(_: Step, operands: Sequence[Any], results: Sequence[Any]) -> bool:
+    def makes_nan(_: Step, operands: Sequence[Any], results: Sequence[Any]) -> Any:
         return np.isnan(results[0]).any() and born(operands, results[0]).any()
 
     depth, found = len(execution.ancestry()), {}

@@ -116,9 +116,8 @@ def _builder(kinks: bool, values: bool) -> type[KinkBuilder]:
 
 
 @functools.cache
-def _inner(builder: type[KinkBuilder]) -> Repair:
-    values = builder.repairs_values
-    return Repair(functools.partial(safe, kinks=builder.flattens, values=values), values)
+def _inner(kinks: bool, values: bool) -> Repair:
+    return Repair(functools.partial(safe, kinks=kinks, values=values), values)
 
 
 def _repaired(call: Callable[[], Any], has_aux: bool, builder: type[KinkBuilder]) -> Any:
@@ -135,7 +134,7 @@ def _repaired(call: Callable[[], Any], has_aux: bool, builder: type[KinkBuilder]
         return list(traced.values())
 
     # The arguments are closed over, so only those that are traced already become inputs.
-    with repairing(_inner(builder)):
+    with repairing(_inner(builder.flattens, builder.repairs_values)):
         program = Program.trace(flat)
     is_main = tuple(i < seen["main"] for i in seen["traced"])
     # An eager loop or branch is compiled whenever it is built, so it had better be built once.

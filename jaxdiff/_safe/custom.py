@@ -269,7 +269,7 @@ class CustomRule(Rule):
     def _code(self, frame: Frame, step: Step, active: Any = None) -> Frame:
         facts = [frame.facts[x] for x in step.operands]
         inputs = frame.later(step, Body(step.body, range(len(facts))))
-        settings = dataclasses.replace(frame.settings, builder=_for_code(frame.settings.builder))
+        settings = dataclasses.replace(frame.settings, builder=_for_code(frame.settings.builder))  # type: ignore[arg-type]
         return _frame(step, step.body, facts, inputs, settings, active, frame.settings.facts)
 
     def _derivative(self, frame: Frame, step: Step) -> Derivative | None:

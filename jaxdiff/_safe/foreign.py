@@ -31,7 +31,8 @@ def with_rule(step: Step) -> Program:
         return bind(step, operands)
 
     def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
-        moving, moved = [not isinstance(t, SymbolicZero) for t in tangents], []
+        moving = [not isinstance(t, SymbolicZero) for t in tangents]
+        moved: list[bool] = []
 
         def fun(*xs: Any) -> list[Any]:
             results = bind(step, replaced(primals, moving, xs))

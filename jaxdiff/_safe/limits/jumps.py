@@ -69,8 +69,8 @@ class Jumps:
                 self._pass(step)
         for node in [node for node, order in self._terms if order > 0]:
             old = builder.current(node)
-            users, probe = builder.users(old), self.probe((node, 1))
-            builder.replace(old, builder.call(lambda y, z: reroute(y, y + z), old, probe), users)
+            users, term = builder.users(old), self.probe((node, 1))
+            builder.replace(old, builder.call(lambda y, z: reroute(y, y + z), old, term), users)
 
     def probe(self, held: Held) -> Node:
         def find(held: Held) -> None:

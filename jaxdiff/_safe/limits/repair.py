@@ -174,13 +174,10 @@ class Repair:
         if arrays_of := [c for c in parts if c.lowest == 0 and c.number is None]:
             yield jnp.isfinite(sum(arrays.of(c, names) for c in arrays_of))
         # Beside the point, the terms that are left out must be negligible.
-        *lower, last = [c.at(g) for g, c in (verdict.limit + moving).graded().items()] or [None]
-        if (
-            last
-            and lower
-            and error < math.inf
-            and (self._blur or self._scale.terms or self.point.widths)
-        ):
+        orders = [c.at(g) for g, c in (verdict.limit + moving).graded().items()]
+        is_wide = self._blur or self._scale.terms or self.point.widths
+        if orders[1:] and orders[-1] and error < math.inf and is_wide:
+            *lower, last = orders
             total = sum(abs(arrays.of(term, names)) for term in lower)
             yield abs(arrays.of(last, names)) <= _NEGLIGIBLE * total
         if verdict.is_wide and verdict.limit.terms and not verdict.is_gentle:
