@@ -225,6 +225,8 @@ def intercept_derivatives(wrap: Callable[[Any, bool], Any]) -> None:
 
         return differentiate
 
+    _source_info.register_exclusion(__file__)
+    _traceback_util.register_exclusion(__file__)
     _ad.jvp, _ad.linearize = intercepted(_ad.jvp), intercepted(_ad.linearize)
 
 

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxdiff._core import compat
+from jaxdiff._core.source import is_installed
 from jaxdiff._trace_key import REPAIR
 
 # These differentiate a function for the sake of its rule, or code that they have written.
@@ -85,13 +86,17 @@ def _repaired(fun: Callable[..., Any], has_aux: bool) -> Callable[..., Any]:
     return wrap(fun)
 
 
-def _applies(repair: Repair, frame: FrameType | None) -> bool:
-    calls = 0
+def _applies(repair: Repair, caller: FrameType) -> bool:
+    """A solver's rule runs the solver again, and asks for types. Neither needs a repair.
+
+    The user's code has no such exemption, since a `jit` of theirs would keep what it first traced.
+    """
+    frame: FrameType | None = caller
+    may_skip, calls = is_installed(caller.f_code.co_filename), 0
     while frame and frame.f_code is not repair.rule:
-        if frame.f_code in compat.SHAPES:
+        if may_skip and frame.f_code in compat.SHAPES:
             return False
-        if frame.f_code in compat.CALLS and repair.primal:
+        if may_skip and frame.f_code in compat.CALLS and repair.primal:
             calls += getattr(frame.f_locals["self"], "__name__", repair.primal) == repair.primal
         frame = frame.f_back
-    # A rule may call its function again, whose value must stay as it is.
     return repair.values or (frame is not None and not calls)

@@ -36,6 +36,15 @@ def errors(loss: Loss) -> tuple[list[Finding], list[Any]]:
     Rounding and simplification can make or remove a NaN, so the program must be sound both one
     step at a time and compiled.
     """
+    try:
+        return _errors(loss)
+    except Exception:
+        if not (spent := {g: text for g, text in loss.rewriter.raised.items() if g.is_spent}):
+            raise
+        return failed_checks(Execution(loss.gradient, loss.operands), spent), [np.nan]
+
+
+def _errors(loss: Loss) -> tuple[list[Finding], list[Any]]:
     program, log = loss.gradient.program, loss.rewriter.raised
     execution = Execution(loss.gradient, loss.operands)
     value = execution[program.outputs[0]]

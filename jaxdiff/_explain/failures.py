@@ -41,7 +41,8 @@ def _failed_check(execution: Execution, guard: Guard, message: str) -> Finding:
         return guard_of(step) is guard
 
     steps = execution.scope.program.steps
-    visit = next(visits(execution, steps, is_wanted, lambda _, xs, ys: guard.error(xs)), None)
+    failed = visits(execution, steps, is_wanted, lambda _, xs, ys: guard.error(xs))
+    visit = None if guard.is_spent else next(failed, None)
     if visit is None:
         every = ((step, scope) for scope in scopes(execution.scope) for step in scope.program.steps)
         fields = names.place(*next(pair for pair in every if is_wanted(pair[0])))

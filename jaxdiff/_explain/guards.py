@@ -14,6 +14,9 @@ from jaxdiff._core import compat
 from jaxdiff._core.compat import P
 from jaxdiff._core.ir import Program, Step, all_steps, bind, context_of, evaluate, is_inexact
 
+# A check may be the only way out of a loop. After so many failures it raises again.
+_MOST_FAILURES = 2000
+
 
 class Guard:
     """A host function that notes its exception in `log`, and then answers with NaN.
@@ -23,13 +26,20 @@ class Guard:
 
     def __init__(self, eqn: core.JaxprEqn, log: dict["Guard", str], only_asks: bool) -> None:
         self._callback, self._avals = eqn.params["callback"], eqn.params["result_avals"]
-        self._log, self._only_asks = log, only_asks
+        self._log, self._only_asks, self._failures = log, only_asks, 0
+
+    @property
+    def is_spent(self) -> bool:
+        return self._failures > _MOST_FAILURES
 
     def __call__(self, *args: Any) -> Sequence[Any]:
         try:
             answer = self._callback(*args)
         except Exception as error:
             self._log.setdefault(self, _summary(error))
+            self._failures += 1
+            if self.is_spent:
+                raise
             if self._only_asks:
                 return [np.True_]
             return [np.full(x.shape, np.nan if is_inexact(x) else 0, x.dtype) for x in self._avals]

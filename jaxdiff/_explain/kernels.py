@@ -110,7 +110,13 @@ def _computing(step: Step) -> Kernel | None:
         fun = functools.partial(_REDUCTIONS[primitive].reduce, axis=params["axes"], dtype=result)
     elif primitive in _TESTS:
         test = _TESTS[primitive]
-        return lambda *xs: (test(*xs),)
+        tiny = np.finfo(types[0]).tiny if reads_floats else 0
+
+        def compare(*xs: Any) -> Sequence[Any]:
+            is_subnormal = tiny and any(np.count_nonzero(x[abs(x) < tiny]) for x in xs)
+            return by_xla(step, *xs) if is_subnormal else (test(*xs),)
+
+        return compare
     elif primitive in _ARITHMETIC and len(set(types)) == 1 and types[0].kind != "b":
         if primitive is P.div and not reads_floats:
             return None

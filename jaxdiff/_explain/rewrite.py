@@ -152,5 +152,10 @@ class _Once:
         if key not in self._answers:
             if self._rewriter.pretending:
                 return [np.zeros(aval.shape, aval.dtype) for aval in self._avals]
-            self._answers[key] = self._callback(*args)
+            try:
+                self._answers[key] = self._callback(*args)
+            except Exception as error:
+                self._answers[key] = error
+        if isinstance(self._answers[key], Exception):
+            raise self._answers[key]
         return self._answers[key]

@@ -1,6 +1,7 @@
 """The public `safe`."""
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from itertools import repeat
 from typing import Any, TypeVar, cast
@@ -23,7 +24,7 @@ from jaxdiff._safe.cuts import is_perturbed, reroute
 from jaxdiff._safe.determinants import determinants
 from jaxdiff._safe.facts import VARYING, Extent, Fact, of_constant, runs_once
 from jaxdiff._safe.frame import Frame, Settings
-from jaxdiff._safe.frameworks import Models, mapped, refusing_sites
+from jaxdiff._safe.frameworks import Models, is_model, mapped, refusing_sites
 from jaxdiff._safe.infinities import mark
 from jaxdiff._safe.kinks import KinkBuilder
 from jaxdiff._safe.limits import take_limits
@@ -68,6 +69,10 @@ def safe(fun: F, *, has_aux: bool = False, kinks: bool = True, values: bool = Fa
     for name, flag in (("has_aux", has_aux), ("kinks", kinks), ("values", values)):
         if not isinstance(flag, bool):
             raise TypeError(f"safe: `{name}` must be True or False, got {flag!r}.")
+    if is_model(model := fun.__self__ if inspect.ismethod(fun) else fun):
+        method = fun.__func__ if inspect.ismethod(fun) else type(fun).__call__
+        method = safe(method, has_aux=has_aux, kinks=kinks, values=values)
+        return cast(F, functools.partial(method, model))
 
     @functools.wraps(fun, updated=())
     def safe_fun(*args: Any, **kwargs: Any) -> Any:
@@ -83,22 +88,21 @@ def safe(fun: F, *, has_aux: bool = False, kinks: bool = True, values: bool = Fa
         if not values and not compat.is_transforming():
             return call(args, kwargs)
 
-        def repaired(*kinds: type) -> Any:
+        def repaired(*kinds: type) -> tuple[Models, Any]:
             convert = functools.partial(_for_jax, kinds)
             models = Models(mapped(convert, (args, kwargs)) if kinds else (args, kwargs))
             with within_recursion_limit("safe"), refusing_sites():
                 run = functools.partial(models.run, call)
-                result, changes = _repaired(run, has_aux, _builder(kinks, values))
-            models.update(changes)
-            return result
+                return models, _repaired(run, has_aux, _builder(kinks, values))
 
         if not values:
-            return repaired()
+            return Models.finish(*repaired())
         # NumPy or Python would compute with these before JAX sees them.
         try:
-            return repaired(np.ndarray, np.generic, float, complex)
+            done = repaired(np.ndarray, np.generic, float, complex)
         except (TypeError, ValueError):  # A number is an option, whose value the function reads.
-            return repaired(np.ndarray, np.generic)
+            done = repaired(np.ndarray, np.generic)
+        return Models.finish(*done)
 
     return cast(F, safe_fun)
 

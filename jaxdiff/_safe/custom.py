@@ -10,15 +10,18 @@ from collections.abc import Sequence
 from itertools import compress
 from typing import Any
 
+from jax import lax
 from jax.interpreters import ad
 
 from jaxdiff._core import compat
 from jaxdiff._core.compat import P
 from jaxdiff._core.custom import Custom, Derivative, Flags, derivative, perturbable, runs_users_code
 from jaxdiff._core.flat import Builder, captured_by
+from jaxdiff._core.inner import is_repaired
 from jaxdiff._core.ir import Body, Program, Step, all_steps, replaced
 from jaxdiff._safe import rewrap
 from jaxdiff._safe.crossing import Packed, unpack
+from jaxdiff._safe.cuts import reroute
 from jaxdiff._safe.facts import VARYING, Extent, Fact, Facts, runs_once
 from jaxdiff._safe.frame import RULES, Flow, Frame, Rule, Settings
 from jaxdiff._safe.infinities import mark
@@ -166,15 +169,34 @@ class _Repair:
         )
         frame = passes.forward(inputs, [NONE if a else ALL for a in absent])
         if self._step.adapter(Custom).forward:
-            return frame.run([*live, *compress(live, found.moved)])
-        looking = _Passes(self._step, self._facts, _within(self._settings, self._step), found)
-        return frame.run([*live, *looking.residuals(frame, live)])
+            outputs = frame.run([*live, *compress(live, found.moved)])
+        else:
+            looking = _Passes(self._step, self._facts, _within(self._settings, self._step), found)
+            outputs = frame.run([*live, *looking.residuals(frame, live)])
+        if _changes_values(self._step, found):
+            own = lax.stop_gradient(inputs[: len(self._step.eqn.invars)])
+            outputs[: len(live)] = map(reroute, rewrap.apply(self._step, own), outputs[: len(live)])
+        return outputs
 
     def backward(self, found: Derivative, inputs: list[Any], extra: Any, absent: Flags) -> Any:
         pairs = zip(compress(unpack(extra, self._spans), found.moved), absent, strict=True)
         passes = _Passes(self._step, self._facts, self._settings, found)
         frame = passes.backward(inputs, [NONE if a else mask for mask, a in pairs])
         return frame.run([ALL] * len(frame.program.outputs))
+
+
+def _changes_values(step: Step, found: Derivative) -> bool:
+    """Whether a function's value holds a derivative, which has been repaired in its rule."""
+    if step.read.repair is None or step.read.repair.values:
+        return False
+    needed, steps = set(found.forward.outputs[: len(step.results)]), []
+    for other in reversed(found.forward.steps):
+        if not needed.isdisjoint(other.results):
+            needed.update(other.operands)
+            steps += [other, *all_steps(*other.programs)]
+    return any(is_repaired(s.source_info) for s in steps) and any(
+        compat.is_derived(s.source_info) for s in all_steps(step.body)
+    )
 
 
 def _within(settings: Settings, step: Step) -> Settings:

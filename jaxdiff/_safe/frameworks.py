@@ -1,6 +1,7 @@
 """What a function does besides returning, in frameworks that keep state. None is imported here."""
 
 import contextlib
+import dataclasses
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -10,10 +11,13 @@ import jax
 _GONE = object()
 
 
+def _nnx() -> Any:
+    return sys.modules.get("flax.nnx")
+
+
 def is_model(x: Any) -> bool:
     """Whether it is a module or a variable of Flax NNX."""
-    nnx = sys.modules.get("flax.nnx")
-    return nnx is not None and isinstance(x, nnx.Pytree | nnx.Variable)
+    return isinstance(x, tuple(getattr(_nnx(), name, ()) for name in ("Pytree", "Variable")))
 
 
 def mapped(convert: Callable[[Any], Any], tree: Any) -> Any:
@@ -22,7 +26,18 @@ def mapped(convert: Callable[[Any], Any], tree: Any) -> Any:
     def visit(x: Any) -> Any:
         return {k: mapped(convert, v) for k, v in x.items()} if type(x) is dict else convert(x)
 
-    return jax.tree.map(visit, tree, is_leaf=lambda x: type(x) is dict or is_model(x))
+    def is_leaf(x: Any) -> bool:
+        return type(x) in (dict, _Original) or is_model(x)
+
+    return jax.tree.map(visit, tree, is_leaf=is_leaf)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Original:
+    """Takes the place of a model's copy, in what leaves the trace."""
+
+    model: Any
 
 
 class Models:
@@ -34,45 +49,58 @@ class Models:
 
     def __init__(self, arguments: Any) -> None:
         self._arguments = arguments
-        self._models = list(filter(is_model, jax.tree.leaves(arguments, is_model)))
-        self._targets: list[tuple[Any, str | None]] = []
+        self._models = list(filter(is_model, _leaves(arguments))) if _nnx() else []
+        self._targets: list[tuple[Any, str | None, bool]] = []
 
     def run(self, fun: Callable[..., Any]) -> tuple[Any, list[Any]]:
-        """The function's result, and the new values that `update` takes."""
+        """What `finish` takes: the function's result, and the new values in the models."""
         if not self._models:
             return fun(*self._arguments), []
-        nnx = sys.modules["flax.nnx"]
-        copies = nnx.clone(self._models)
+        nnx = _nnx()
         nodes = (
             [x for _, x in nnx.iter_graph(models) if is_model(x)]
-            for models in (self._models, copies)
+            for models in (self._models, nnx.clone(self._models))
         )
         pairs = list(zip(*nodes, strict=True))
         for node, copy in pairs:
             if isinstance(node, nnx.Variable):  # A ref must stay the same ref.
-                copy.set_raw_value(node.get_raw_value())
-        before, copy_of = [_contents(x) for _, x in pairs], {id(node): x for node, x in pairs}
+                copy.set_raw_value(mapped(lambda x: x, node.get_raw_value()))
+        before = [{name: _leaves(x) for name, x in _contents(copy).items()} for _, copy in pairs]
+        copy_of = {id(node): copy for node, copy in pairs}
         result = fun(*mapped(lambda x: copy_of.get(id(x), x), self._arguments))
         values = []
         for (node, copy), old in zip(pairs, before, strict=True):
             for name, value in (dict.fromkeys(old, _GONE) | _contents(copy)).items():
-                if value is not old.get(name, _GONE):
-                    self._targets.append((node, name))
+                if name not in old or list(map(id, old[name])) != list(map(id, _leaves(value))):
+                    is_data = name is not None and copy._pytree__nodes.get(name, False)
+                    self._targets.append((node, name, is_data))
                     values.append(value)
-        return result, values
+        original = {id(copy): _Original(node) for node, copy in pairs}
+        return mapped(lambda x: original.get(id(x), x), (result, values))
 
-    def update(self, values: list[Any]) -> None:
-        for (node, name), value in zip(self._targets, values, strict=True):
+    def finish(self, outputs: tuple[Any, list[Any]]) -> Any:
+        """Updates the models, and returns the function's result."""
+        if not self._models:
+            return outputs[0]
+        result, values = mapped(lambda x: x.model if isinstance(x, _Original) else x, outputs)
+        for (node, name, is_data), value in zip(self._targets, values, strict=True):
             if name is None:
                 node.set_raw_value(value)
             elif value is _GONE:
                 delattr(node, name)
             else:
-                setattr(node, name, value)
+                setattr(node, name, _nnx().data(value) if is_data else value)
+        return result
+
+
+def _leaves(tree: Any) -> list[Any]:
+    found: list[Any] = []
+    mapped(lambda x: found.append(x) or x, tree)  # type: ignore[func-returns-value]
+    return found
 
 
 def _contents(node: Any) -> dict[str | None, Any]:
-    if isinstance(node, sys.modules["flax.nnx"].Variable):
+    if isinstance(node, _nnx().Variable):
         return {None: node.get_raw_value()}
     return {name: x for name, x in vars(node).items() if not name.startswith("_pytree__")}
 

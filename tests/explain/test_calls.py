@@ -63,6 +63,25 @@ def test_a_check_that_refuses_the_experiment(capfd):
     assert capfd.readouterr() == ("", "")
 
 
+def test_a_check_that_is_the_only_way_out_of_a_loop():
+    def loss(x):
+        def turn(state):
+            return state[0] + 1, eqx.error_if(state[1], state[0] > 50, "no convergence")
+
+        return x * lax.while_loop(lambda state: state[1] > 0, turn, (0, 1.0))[1]
+
+    (finding,) = jd.explain(loss)(1.0).findings
+    assert (finding.kind, finding.function) == ("failed_check", "turn")
+
+
+def test_a_subnormal_number_is_compared_as_the_device_does():
+    def loss(x):
+        return lax.cond(x[0] - x[1] > 0, lambda: jnp.log(x[0] - x[1]), x.sum)
+
+    x = np.array([2e-38, 1.5e-38], np.float32)
+    assert jd.explain(loss)(x).ok == np.isfinite(jax.grad(loss)(x)).all()
+
+
 def test_call_chain_and_printed_forms():
     def layer(x):
         return jax.jit(log_loss)(x)

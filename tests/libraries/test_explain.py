@@ -192,4 +192,5 @@ def test_a_rigid_body_with_a_bad_torque():
         return jax.lax.scan(step, start, np.array([1.0, -1, 1]))[0].qpos.sum()
 
     (finding,) = findings(loss, np.ones(1))
+    assert finding.kind == "domain_error"
     assert (finding.source, finding.iteration) == ("torque = jnp.log(gain * drive)", (1,))

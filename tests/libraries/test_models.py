@@ -87,6 +87,35 @@ def test_a_model_that_gains_and_loses_attributes():
     assert_same(run(jd.safe(loss)), run(loss))
 
 
+def test_containers_ties_and_results_stay_the_models_own():
+    def change(model, x):
+        model.counts["calls"] += x
+        model.seen, model.tied = nnx.data([x]), model.first
+        return model
+
+    @nnx.jit
+    def step(model, x):
+        assert jd.safe(change)(model, x) is model
+
+    model = Net()
+    model.counts = nnx.data({"calls": jnp.zeros(())})
+    step(model, 2.0)
+    assert model.counts["calls"] == model.seen[0] == 2 and model.tied is model.first
+
+
+@pytest.mark.parametrize("pick", [lambda model: model, lambda model: model.__call__])
+def test_safe_around_the_model_itself(pick):
+    def run(wrap):
+        model = Net()
+        return nnx.jit(nnx.grad(lambda m: wrap(pick(m))(X).sum()))(model), nnx.state(model)
+
+    assert_same(run(jd.safe), run(lambda f: f))
+
+
+def test_options_under_keys_that_have_no_order():
+    assert jax.grad(jd.safe(lambda x, options: x * options[1]))(1.0, {1: 2.0, "a": 3}) == 2
+
+
 def test_a_split_model_and_a_frozen_one():
     graph, parameters, rest = nnx.split(Net(), nnx.Param, ...)
     frozen = Net(1)

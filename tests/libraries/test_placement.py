@@ -165,3 +165,5 @@ def test_a_neural_ode_is_checked_whole():
 
     model = eqx.nn.MLP(2, 2, 4, 1, key=jax.random.key(0))
     assert jd.check_placement(loss)(model, jnp.ones(2)).ok
+    on_host = eqx.tree_at(lambda m: m.layers[0].bias, model, np.zeros(4))
+    assert jd.check_placement(loss)(on_host, jnp.ones(2)).findings[0].path == "model.layers[0].bias"

@@ -83,6 +83,10 @@ def test_diffrax_with_its_default_adjoint(loss):
     assert_repaired(loss, SOLVES[loss])
 
 
+def test_the_rejected_step_does_spoil_plain_jax():
+    assert np.isnan(jax.jit(jax.grad(rejected_step))(jnp.array(SOLVES[rejected_step]))).any()
+
+
 @each_solve
 def test_diffrax_in_forward_mode(loss):
     assert_repaired(lambda p: loss(p, adjoint=diffrax.ForwardMode()), SOLVES[loss], jax.jacfwd)

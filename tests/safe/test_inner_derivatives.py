@@ -81,14 +81,30 @@ def test_the_primitive_of_another_package():
         del ad.primitive_jvps[primitive]
 
 
-def test_a_gradient_in_the_function_itself_keeps_its_value():
-    @jax.custom_jvp
-    def force(x):
-        return jax.grad(exprel)(x)
-
-    force.defjvp(lambda xs, ts: (force(*xs), ts[0]))
+@pytest.mark.parametrize("is_reverse", [False, True])
+@pytest.mark.parametrize("calls_itself", [False, True])
+def test_a_gradient_in_the_function_itself_keeps_its_value(is_reverse, calls_itself):
+    code = jax.grad(exprel)
+    force = (jax.custom_vjp if is_reverse else jax.custom_jvp)(code)
+    value = force if calls_itself else code
+    if is_reverse:
+        force.defvjp(lambda x: (value(x), None), lambda _, g: (g,))
+    else:
+        force.defjvp(lambda xs, ts: (value(*xs), ts[0]))
     assert jax.value_and_grad(jd.safe(force))(0.0) == (0, 1)
     assert jax.value_and_grad(jd.safe(force, values=True))(0.0) == (0.5, 1)
+
+
+def test_a_jit_that_the_value_and_the_rule_share():
+    slope = jax.jit(jax.grad(exprel))
+    fun = jax.custom_jvp(lambda x: slope(x))
+
+    @fun.defjvp
+    def rule(xs, ts):
+        jax.eval_shape(lambda x: slope(x), *xs)
+        return fun(*xs), slope(*xs) * ts[0]
+
+    assert jax.value_and_grad(jd.safe(fun))(0.0) == (0, 0.5)
 
 
 def test_other_threads_and_later_calls_differentiate_as_ever():
