@@ -173,7 +173,7 @@ def is_derived(source_info: Any) -> bool:
 @contextlib.contextmanager
 def tracing_rule(eqn: core.JaxprEqn) -> Iterator[None]:
     """Prepares a `custom_vjp` equation for a trace of its rule, outside any real derivative."""
-    memo = cells(getattr(eqn.params.get("fwd_jaxpr_thunk"), "f", None))
+    memo = cells(inspect.unwrap(getattr(eqn.params.get("fwd_jaxpr_thunk"), "f", len)))
     # From JAX 0.12 the rule may not close over a value of the trace that recorded the equation.
     # We know those values, and supply them.
     recorder = cells(memo["fn"].cell_contents).get("self") if "fn" in memo else None
@@ -230,6 +230,29 @@ def intercept_derivatives(wrap: Callable[[Any, bool], Any]) -> None:
     _ad.jvp, _ad.linearize = intercepted(_ad.jvp), intercepted(_ad.linearize)
 
 
+def key_rule_traces(key: Callable[[], Hashable]) -> None:
+    """Makes an equation forget the trace of its custom rule whenever `key()` has changed."""
+
+    def keyed(original: Any) -> Any:
+        def memoize(fn: Any, **options: Any) -> Any:
+            memoized, last = original(fn, **options), None
+
+            def call(*args: Any) -> Any:
+                nonlocal last
+                if last != key():
+                    last = key()
+                    cells(memoized)["cells"].cell_contents.clear()
+                return memoized(*args)
+
+            call.__wrapped__ = memoized  # type: ignore[attr-defined]
+            return call
+
+        return memoize
+
+    for name in {"_memoize", "_memoize_with_stores"}.intersection(vars(_partial_eval)):
+        setattr(_partial_eval, name, keyed(getattr(_partial_eval, name)))
+
+
 def is_front_end(code: types.CodeType) -> bool:
     """Whether code only passes on a call of one of JAX's transformations."""
     return code.co_filename in _FRONT_END
@@ -239,6 +262,8 @@ _FRONT_END = _api.__file__, _traceback_util.__file__
 # What traces a function for its types alone, and what calls a function that has a rule.
 SHAPES = {inspect.unwrap(jax.eval_shape).__code__}
 CALLS = {inspect.unwrap(kind.__call__).__code__ for kind in (jax.custom_jvp, jax.custom_vjp)}
+# Before JAX 0.11, this part of `custom_root`'s rule is traced along with the function.
+ROOT_RULE = "custom_root.<locals>.linearize_and_solve"
 
 
 def knows_perturbed() -> bool:
@@ -334,7 +359,7 @@ def function_info(eqn: core.JaxprEqn, jaxpr: Any) -> tuple[str, str | None, int]
 def rule_files(eqn: core.JaxprEqn) -> list[str | None]:
     """The files that hold the functions of a custom rule, with `None` for one that is hidden."""
     if eqn.primitive is P.call_hi_primitive:
-        return [None] * ("traced" in settings(eqn))
+        return [None] * any(name in settings(eqn) for name in ("traced", "tangent_solve"))
     infos = (p.debug_info for p in eqn.params.values() if hasattr(p, "debug_info"))
     # `defjvps` and `custom_gradient` wrap a rule in functions of this file.
     wrappers = jax.custom_gradient.__code__.co_filename

@@ -12,6 +12,7 @@ from jax.extend.core import JaxprEqn
 
 from jaxdiff._core import compat
 from jaxdiff._core.compat import P
+from jaxdiff._core.inner import in_rule
 from jaxdiff._core.ir import CONTROLS, Body, Control, Layout, Program, Run, Step, context_of
 from jaxdiff._sharding import broadcast_like
 
@@ -30,6 +31,12 @@ class Call(Control):
 
 class Inline(Call):
     """A call that does nothing else."""
+
+    def layout(self, eqn: JaxprEqn, read: Any) -> Layout:
+        if eqn.primitive is not P.call_hi_primitive or compat.classic(eqn) is not P.closed_call:
+            return super().layout(eqn, read)
+        with in_rule(read.repair, None):  # It is the Jacobian in the rule of `custom_root`.
+            return super().layout(eqn, read)
 
     def expansion(self, step: Step) -> Program:
         return step.body

@@ -9,6 +9,7 @@ other thread, they do as they always do.
 import contextlib
 import functools
 import sys
+import traceback
 from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxdiff._core import compat
-from jaxdiff._core.source import is_installed
+from jaxdiff._core.source import Author, author_of, is_installed
 from jaxdiff._trace_key import REPAIR
 
 # These differentiate a function for the sake of its rule, or code that they have written.
@@ -54,6 +55,10 @@ def in_rule(repair: Repair | None, primal: str | None) -> contextlib.AbstractCon
     return REPAIR(repair and repair._replace(rule=sys._getframe(1).f_code, primal=primal))
 
 
+def is_in_rule() -> bool:
+    return bool(REPAIR.value and REPAIR.value.rule)
+
+
 def is_repaired(source_info: Any) -> bool:
     """Whether an equation comes from a derivative that a rule took of a repaired function."""
     return any(part.name == _SCOPE for part in source_info.name_stack.stack)
@@ -62,6 +67,12 @@ def is_repaired(source_info: Any) -> bool:
 @functools.cache
 def _install() -> None:
     compat.intercept_derivatives(_repaired)
+    compat.key_rule_traces(_in_force)
+
+
+def _in_force() -> Any:
+    repair = REPAIR.value
+    return repair.wrap if repair and (repair.rule or repair.values) else None
 
 
 def _repaired(fun: Callable[..., Any], has_aux: bool) -> Callable[..., Any]:
@@ -71,8 +82,12 @@ def _repaired(fun: Callable[..., Any], has_aux: bool) -> Callable[..., Any]:
     while compat.is_front_end(caller.f_code) and caller.f_back:
         caller = caller.f_back
     module = caller.f_globals.get("__name__", "")
-    if module.startswith(_OURS) or not _applies(repair, caller):
+    if caller.f_code.co_qualname == compat.ROOT_RULE:
+        return jax.named_scope(_SCOPE)(repair.wrap(fun, has_aux=has_aux))
+    if module.startswith(_OURS) or not _in_force():
         return fun
+    if not _applies(repair, caller):
+        return functools.partial(_unrepaired, fun)
 
     def wrap(fun: Callable[..., Any]) -> Callable[..., Any]:
         repaired = repair.wrap(fun, has_aux=has_aux)
@@ -86,13 +101,20 @@ def _repaired(fun: Callable[..., Any], has_aux: bool) -> Callable[..., Any]:
     return wrap(fun)
 
 
+def _unrepaired(fun: Callable[..., Any], *args: Any) -> Any:
+    with REPAIR(None):
+        return fun(*args)
+
+
 def _applies(repair: Repair, caller: FrameType) -> bool:
     """A solver's rule runs the solver again, and asks for types. Neither needs a repair.
 
     The user's code has no such exemption, since a `jit` of theirs would keep what it first traced.
     """
     frame: FrameType | None = caller
-    may_skip, calls = is_installed(caller.f_code.co_filename), 0
+    codes = (f.f_code for f, _ in traceback.walk_stack(caller))
+    may_skip = next((is_installed(c.co_filename) for c in codes if author_of(c) is Author.USER), 0)
+    calls = 0
     while frame and frame.f_code is not repair.rule:
         if may_skip and frame.f_code in compat.SHAPES:
             return False

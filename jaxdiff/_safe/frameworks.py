@@ -27,15 +27,15 @@ def mapped(convert: Callable[[Any], Any], tree: Any) -> Any:
         return {k: mapped(convert, v) for k, v in x.items()} if type(x) is dict else convert(x)
 
     def is_leaf(x: Any) -> bool:
-        return type(x) in (dict, _Original) or is_model(x)
+        return type(x) in (dict, _Whole) or is_model(x)
 
     return jax.tree.map(visit, tree, is_leaf=is_leaf)
 
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Original:
-    """Takes the place of a model's copy, in what leaves the trace."""
+class _Whole:
+    """A model that leaves the trace as the very object that it is."""
 
     model: Any
 
@@ -43,53 +43,46 @@ class _Original:
 class Models:
     """The NNX models among some arguments.
 
-    A model can change only in the trace that made it. So the function gets copies, and what it does
-    to those is done to the originals once its results are known.
+    A model can change only in the trace that made it. So it is lent to ours, and what the function
+    does to it there is done again once the results are known.
     """
 
     def __init__(self, arguments: Any) -> None:
         self._arguments = arguments
-        self._models = list(filter(is_model, _leaves(arguments))) if _nnx() else []
-        self._targets: list[tuple[Any, str | None, bool]] = []
+        models = list(filter(is_model, _leaves(arguments))) if _nnx() else []
+        self._nodes = [x for _, x in _nnx().iter_graph(models) if is_model(x)] if models else []
+        self._lent = [state for state in map(_trace_state, self._nodes) if state.is_valid()]
+        self._targets: list[tuple[Any, str | None]] = []
 
     def run(self, fun: Callable[..., Any]) -> tuple[Any, list[Any]]:
         """What `finish` takes: the function's result, and the new values in the models."""
-        if not self._models:
+        if not self._nodes:
             return fun(*self._arguments), []
-        nnx = _nnx()
-        nodes = (
-            [x for _, x in nnx.iter_graph(models) if is_model(x)]
-            for models in (self._models, nnx.clone(self._models))
-        )
-        pairs = list(zip(*nodes, strict=True))
-        for node, copy in pairs:
-            if isinstance(node, nnx.Variable):  # A ref must stay the same ref.
-                copy.set_raw_value(mapped(lambda x: x, node.get_raw_value()))
-        before = [{name: _leaves(x) for name, x in _contents(copy).items()} for _, copy in pairs]
-        copy_of = {id(node): copy for node, copy in pairs}
-        result = fun(*mapped(lambda x: copy_of.get(id(x), x), self._arguments))
-        values = []
-        for (node, copy), old in zip(pairs, before, strict=True):
-            for name, value in (dict.fromkeys(old, _GONE) | _contents(copy)).items():
-                if name not in old or list(map(id, old[name])) != list(map(id, _leaves(value))):
-                    is_data = name is not None and copy._pytree__nodes.get(name, False)
-                    self._targets.append((node, name, is_data))
-                    values.append(value)
-        original = {id(copy): _Original(node) for node, copy in pairs}
-        return mapped(lambda x: original.get(id(x), x), (result, values))
+        before = [mapped(lambda x: x, _contents(node)) for node in self._nodes]
+        traces, values = [state._jax_trace for state in self._lent], []
+        for state in self._lent:
+            state.__init__()
+        try:
+            result = fun(*self._arguments)
+        finally:
+            for node, old in zip(self._nodes, before, strict=True):
+                for name, new in (dict.fromkeys(old, _GONE) | _contents(node)).items():
+                    if _identity(new) != _identity(old.get(name, _GONE)):
+                        self._targets.append((node, name))
+                        values.append(new)
+                        _put(node, name, old.get(name, _GONE))
+            for state, trace in zip(self._lent, traces, strict=True):
+                state._jax_trace = trace
+        known = set(map(id, self._nodes))
+        return mapped(lambda x: _Whole(x) if id(x) in known else x, (result, values))
 
     def finish(self, outputs: tuple[Any, list[Any]]) -> Any:
         """Updates the models, and returns the function's result."""
-        if not self._models:
+        if not self._nodes:
             return outputs[0]
-        result, values = mapped(lambda x: x.model if isinstance(x, _Original) else x, outputs)
-        for (node, name, is_data), value in zip(self._targets, values, strict=True):
-            if name is None:
-                node.set_raw_value(value)
-            elif value is _GONE:
-                delattr(node, name)
-            else:
-                setattr(node, name, _nnx().data(value) if is_data else value)
+        result, values = mapped(lambda x: x.model if isinstance(x, _Whole) else x, outputs)
+        for (node, name), value in zip(self._targets, values, strict=True):
+            _put(node, name, value)
         return result
 
 
@@ -99,10 +92,28 @@ def _leaves(tree: Any) -> list[Any]:
     return found
 
 
+def _identity(tree: Any) -> list[int]:
+    return list(map(id, _leaves(tree)))
+
+
+def _trace_state(node: Any) -> Any:
+    return (node if isinstance(node, _nnx().Variable) else node._pytree__state)._trace_state
+
+
 def _contents(node: Any) -> dict[str | None, Any]:
     if isinstance(node, _nnx().Variable):
         return {None: node.get_raw_value()}
     return {name: x for name, x in vars(node).items() if not name.startswith("_pytree__")}
+
+
+def _put(node: Any, name: str | None, value: Any) -> None:
+    """Flax has checked this change already, when the function made it."""
+    if name is None:
+        object.__setattr__(node, "_raw_value", value)
+    elif value is _GONE:
+        del vars(node)[name]
+    else:
+        vars(node)[name] = value
 
 
 def refusing_sites() -> contextlib.AbstractContextManager[Any]:
@@ -114,9 +125,10 @@ def refusing_sites() -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()
 
     def refuse(message: dict[str, Any]) -> None:
-        if message["type"] in ("sample", "deterministic"):
+        if message["type"] in ("sample", "deterministic", "prng_key"):
+            name = message.get("name") or message["type"]
             raise TypeError(
-                f"safe: the function has the NumPyro site {message['name']!r}, and NumPyro "
+                f"safe: the function has the NumPyro site {name!r}, and NumPyro "
                 "computes a model's density only after the model has returned. Leave the model "
                 "as it is, and put `safe` around its likelihood:\n\n"
                 '    numpyro.factor("y", jd.safe(log_likelihood)(parameters, data))'

@@ -20,7 +20,7 @@ from jaxdiff._core.primitives import Kind
 from jaxdiff._rule.refusal import curvature_p
 from jaxdiff._safe.cuts import nonzero, reroute
 from jaxdiff._safe.facts import is_flat
-from jaxdiff._safe.foreign import is_foreign, with_rule
+from jaxdiff._safe.foreign import is_foreign, is_solve, solve, with_rule
 from jaxdiff._safe.rewrite import Rewriter
 from jaxdiff._safe.squares import Squares
 from jaxdiff._sharding import vary_alike
@@ -37,6 +37,7 @@ class KinkBuilder(Rewriter):
         virtual: The nodes of those formulas, which the program does not use.
         internal: The nodes of the careful code.
         roots: Takes the roots that other programs pass in, once the passes have run.
+        is_part: Whether unknown code goes on to compute with its outputs.
         jumps: Knows the jumps among its outputs, likewise.
     """
 
@@ -52,10 +53,13 @@ class KinkBuilder(Rewriter):
         self._is_spelling = False
         self.roots: Any = None
         self.jumps: Any = None
+        self.is_part = False
 
     def apply(self, step: Step, operands: list[Node]) -> list[Node]:
         if not self.in_rule and is_foreign(step) and any(map(self.varies, operands)):
             return self.inline(with_rule(step), operands)
+        if self.in_rule and step.read.repair and is_solve(step):
+            return self._traced(functools.partial(solve, step), operands)
         results = self.add(step, operands)
         self.internal.difference_update(results)
         self.virtual.difference_update(() if self._is_spelling else results)

@@ -76,10 +76,10 @@ def test_a_check_that_is_the_only_way_out_of_a_loop():
 
 def test_a_subnormal_number_is_compared_as_the_device_does():
     def loss(x):
-        return lax.cond(x[0] - x[1] > 0, lambda: jnp.log(x[0] - x[1]), x.sum)
+        return lax.cond(x > 0, jnp.log, jnp.negative, x)
 
-    x = np.array([2e-38, 1.5e-38], np.float32)
-    assert jd.explain(loss)(x).ok == np.isfinite(jax.grad(loss)(x)).all()
+    x = np.float32(1e-40)
+    assert jd.explain(loss)(x).ok == np.isfinite(jax.grad(loss)(x))
 
 
 def test_call_chain_and_printed_forms():

@@ -103,6 +103,17 @@ def test_containers_ties_and_results_stay_the_models_own():
     assert model.counts["calls"] == model.seen[0] == 2 and model.tied is model.first
 
 
+def test_a_model_that_is_also_read_through_a_closure():
+    def loss(model):
+        def counted(same):
+            same.norm.mean[...] += 1
+            return model.norm.mean[...].sum()
+
+        return jd.safe(counted)(model)
+
+    assert nnx.jit(loss)(Net()) == 4
+
+
 @pytest.mark.parametrize("pick", [lambda model: model, lambda model: model.__call__])
 def test_safe_around_the_model_itself(pick):
     def run(wrap):

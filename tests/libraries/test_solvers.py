@@ -46,11 +46,15 @@ def drag_from_rest(v, **options):
     return solve(drag, v, None, 1.0, 0.01, **options).sum()
 
 
+def exprel(x):
+    return jnp.where(x == 0, 1, jnp.expm1(x) / jnp.where(x == 0, 1, x))
+
+
 def guarded_rate(p, **options):
     """Plain JAX gives the first parameter a finite slope of 0."""
 
     def field(t, y, p):
-        return jnp.where(p[0] == 0, 1, jnp.expm1(p[0]) / jnp.where(p[0] == 0, 1, p[0])) - p[1] * y
+        return exprel(p[0]) - p[1] * y
 
     return solve(field, jnp.array(1.0), p, 1.0, 0.1, **options)
 
@@ -90,6 +94,49 @@ def test_the_rejected_step_does_spoil_plain_jax():
 @each_solve
 def test_diffrax_in_forward_mode(loss):
     assert_repaired(lambda p: loss(p, adjoint=diffrax.ForwardMode()), SOLVES[loss], jax.jacfwd)
+
+
+FIXED = {"stepsize_controller": diffrax.ConstantStepSize()}
+
+
+def test_diffrax_with_times_to_save():
+    saveat = diffrax.SaveAt(ts=jnp.array([0.25, 0.55]))
+    options = {"solver": diffrax.Heun(), "saveat": saveat, **FIXED}
+    assert_repaired(lambda p: guarded_rate(p, **options), [0.0, 0.5])
+
+
+def test_diffrax_with_an_implicit_solver():
+    solver = diffrax.ImplicitEuler(root_finder=optimistix.Newton(1e-12, 1e-12))
+    assert_repaired(lambda p: guarded_rate(p, solver=solver, **FIXED), [0.0, 0.5])
+
+
+def test_diffrax_with_an_event():
+    def crossing(t, y, args, **_):
+        return y - exprel(args[0]) / 2
+
+    def loss(p):
+        event = diffrax.Event(crossing, optimistix.Newton(1e-12, 1e-12))
+        term = diffrax.ODETerm(lambda t, y, p: -y)
+        return diffrax.diffeqsolve(term, diffrax.Euler(), 0, 1, 0.25, 1.0, p, event=event).ts[0]
+
+    assert_repaired(loss, [0.0])
+
+
+def by_function(p):
+    operator = lineax.FunctionLinearOperator(lambda x: x + exprel(p) * x, jnp.ones(2))
+    return lineax.linear_solve(operator, jnp.array([1.0, 2])).value.sum()
+
+
+def by_root(p):
+    solver = optimistix.Newton(1e-12, 1e-12)
+    return optimistix.root_find(lambda y, p: y + exprel(y) - 1 - p, solver, jnp.zeros(()), p).value
+
+
+@pytest.mark.parametrize(("solution", "curvature"), [(by_function, -1 / 16), (by_root, -8 / 81)])
+@pytest.mark.parametrize("outer", [jax.jacfwd, jax.jacrev])
+def test_second_derivatives_of_a_solution(solution, curvature, outer):
+    found = jax.jit(jax.vmap(outer(jax.grad(jd.safe(solution)))))(jnp.zeros(2))
+    np.testing.assert_allclose(found, curvature)
 
 
 def test_diffrax_with_the_continuous_adjoint():

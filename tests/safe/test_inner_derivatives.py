@@ -69,6 +69,30 @@ def test_a_limit_is_taken_before_the_rule_differentiates(name):
     np.testing.assert_allclose(jax.jit(jax.value_and_grad(slope))(0.0), [1 / 2, 1 / 3])
 
 
+def test_a_root_that_lies_at_a_guard():
+    def root(p):
+        return lax.custom_root(
+            lambda y: y + exprel(y) - 1 - p, 0.0, lambda _, y: y, lambda g, y: y / g(1.0)
+        )
+
+    slope = jax.grad(jd.safe(root))
+    np.testing.assert_allclose(jax.jit(jax.value_and_grad(slope))(0.0), [2 / 3, -8 / 81])
+
+
+def test_a_rule_that_plain_jax_has_traced_before_and_traces_after():
+    jax.grad(jd.safe(exprel))(0.0)
+    zero = jnp.array(0.0)
+    held = eqx.filter_closure_convert(RULES["jvp"], zero)
+    assert [jax.grad(f)(zero) for f in (held, jd.safe(held), held)] == [0, 0.5, 0]
+
+
+def test_a_kink_that_leaves_a_rule_has_no_known_curvature():
+    length = jax.custom_jvp(lambda v: jnp.linalg.norm(v))
+    length.defjvp(lambda xs, ts: jax.jvp(jnp.linalg.norm, xs, ts))
+    assert not jax.grad(jd.safe(length))(jnp.zeros(2)).any()
+    assert np.isnan(jax.hessian(jd.safe(lambda v: length(v) ** 2))(jnp.zeros(2))[0, 0])
+
+
 def test_the_primitive_of_another_package():
     primitive = Primitive("exprel")
     primitive.def_abstract_eval(lambda x: x)

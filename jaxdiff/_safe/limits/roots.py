@@ -98,7 +98,7 @@ class Roots:
         users = [step for step in end.users or () if scale and _can_carry(step, old)]
         exits = [i for i in outputs if scale and i in builder.exits]
         is_curved = self._is_curved(old, [step for step in end.users or () if step not in users])
-        is_curved |= builder.is_inner and exits != outputs
+        is_curved |= (builder.is_inner or builder.is_part) and exits != outputs
         cs = list(verdict.kinks.values())
         # Two roots may vanish together, and their product is then a square.
         leaves = sorted(frozenset().union(*(c.leaves for c in cs)), key=builder.rank)
@@ -212,7 +212,7 @@ class Roots:
                 or is_factor
             ):
                 return True
-            if builder.is_inner and any(y in builder.outputs for y in results):
+            if (builder.is_inner or builder.is_part) and any(y in builder.outputs for y in results):
                 return True
             seen.update(results)
             pending += [(y, user) for y in results for user in builder.users(y)]
