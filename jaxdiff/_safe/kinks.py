@@ -14,6 +14,7 @@ from jax import lax
 
 from jaxdiff._core import compat, control
 from jaxdiff._core.compat import P
+from jaxdiff._core.custom import Custom
 from jaxdiff._core.flat import Builder, is_library_call
 from jaxdiff._core.ir import Node, Program, Step
 from jaxdiff._core.primitives import Kind
@@ -27,6 +28,13 @@ from jaxdiff._sharding import vary_alike
 
 _LONGEST_BODY = 600
 _PAIRWISE = {P.reduce_max: lax.max, P.reduce_min: lax.min}
+
+
+def _is_scaled_log_sum(step: Step) -> bool:
+    """With `b`, the rule of `logsumexp` only differentiates its code, which has a guard."""
+    if not isinstance(step.control, Custom) or sum(x.is_inexact for x in step.operands) < 2:
+        return False
+    return step.control.function(step)[0] == compat.LOG_SUM_EXP[-1]
 
 
 class KinkBuilder(Rewriter):
@@ -60,6 +68,8 @@ class KinkBuilder(Rewriter):
             return self.inline(with_rule(step), operands)
         if self.in_rule and step.read.repair and is_solve(step):
             return self._traced(functools.partial(solve, step), operands)
+        if _is_scaled_log_sum(step):
+            return self.inline(step.body, operands)
         results = self.add(step, operands)
         self.internal.difference_update(results)
         self.virtual.difference_update(() if self._is_spelling else results)
