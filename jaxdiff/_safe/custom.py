@@ -19,6 +19,7 @@ from jaxdiff._core.custom import Custom, Derivative, Flags, derivative, perturba
 from jaxdiff._core.flat import Builder, captured_by
 from jaxdiff._core.inner import is_repaired
 from jaxdiff._core.ir import Body, Program, Step, all_steps, replaced
+from jaxdiff._rule.primitives import call_p
 from jaxdiff._safe import rewrap
 from jaxdiff._safe.crossing import Packed, unpack
 from jaxdiff._safe.cuts import reroute
@@ -117,6 +118,8 @@ def _frame(
     """The frame of a step's code, or of a part of its rule. It ends with what that closes over."""
     # A library's rules have their own ways at a kink.
     builder = settings.builder if runs_users_code(step) else Builder
+    if step.primitive is call_p and not step.adapter(Custom).may_be_users(step):
+        builder = _without_limits(builder)
     if builder not in program.memo:
         own = builder()
         own.in_rule = True
@@ -132,8 +135,8 @@ def _frame(
 
 
 @functools.cache
-def _for_code(builder: type[Builder]) -> type[Builder]:
-    """The code of a function with a rule is not differentiated, so it needs no limits."""
+def _without_limits(builder: Any) -> type[Builder]:
+    """For our own rules, and for the code of a function with a rule: neither needs them."""
     passes = getattr(builder, "passes", ())
     return type(builder.__name__, (builder,), {"passes": ()}) if passes else builder
 
@@ -291,7 +294,9 @@ class CustomRule(Rule):
     def _code(self, frame: Frame, step: Step, active: Any = None) -> Frame:
         facts = [frame.facts[x] for x in step.operands]
         inputs = frame.later(step, Body(step.body, range(len(facts))))
-        settings = dataclasses.replace(frame.settings, builder=_for_code(frame.settings.builder))  # type: ignore[arg-type]
+        settings = dataclasses.replace(
+            frame.settings, builder=_without_limits(frame.settings.builder)
+        )
         return _frame(step, step.body, facts, inputs, settings, active, frame.settings.facts)
 
     def _derivative(self, frame: Frame, step: Step) -> Derivative | None:
