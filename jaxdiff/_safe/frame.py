@@ -193,7 +193,6 @@ class Frame:
         self.values = Values(program, inputs or [None] * len(facts), self._stops)
         self._active = dict(zip(program.inputs, active or (), strict=False))
         self._supports: dict[Node, Mask] = {}
-        self._steep: dict[Node, bool] = {}
         self._tests: dict[Any, Mask] = {}
         self._cut: dict[tuple[Node, Mask], Any] = {}
         self._unsettled: set[Node] = set()  # Their inactive entries may have NaN tangents.
@@ -317,9 +316,8 @@ class Frame:
         if is_link and partial and len(varying) == 1 and varying <= self._unsettled:
             self._unsettled.update(partial)
             return list(masks)
-        # A product is only as steep as its factors. What absorbs an overflow has a cut.
+        # A product is steep only if it is not finite itself, and what absorbs that has a cut.
         is_product = step.record.linear is Linear.EACH and varying.isdisjoint(self._unsettled)
-        is_product = is_product and bool(partial) and not any(map(self._may_be_steep, varying))
         is_steep = partial and rule.is_steep(step) and not is_product
         guarded = set(filter(self._is_partial, varying)) if is_steep else ()
         self._unsettled.update(partial if guarded else ())
@@ -327,19 +325,6 @@ class Frame:
             mask & self.active(node) if node in guarded else self._settled(node, mask)
             for node, mask in zip(step.operands, masks, strict=True)
         ]
-
-    def _may_be_steep(self, node: Node) -> bool:
-        """Whether a root or a logarithm leads to it, with no select in between."""
-
-        def sources(x: Node) -> Sequence[Node]:
-            is_open = x.step and self.facts[x].varies and x.step.primitive is not P.select_n
-            return x.step.operands if x.step and is_open else ()
-
-        def find(x: Node) -> None:
-            is_own = x.step and sources(x) and (x.step.record.singular or x.step.record.domain)
-            self._steep[x] = bool(is_own) or any(self._steep[y] for y in sources(x))
-
-        return on_demand(node, self._steep, sources, find)
 
     def _is_partial(self, node: Node) -> bool:
         return self.facts[node].extent is Extent.PARTIAL and not self.facts[node].is_tangent

@@ -322,6 +322,8 @@ def test_a_pole_or_an_overflow_that_matters_stays(values):
         return {n: (jax.grad(f)(xs[n]), jax.jacfwd(f)(xs[n])) for n, f in safe.items()}
 
     found = jax.jit(both)({name: np.float64(x) for name, (_, x) in LIVE.items()})
+    if values:  # Its value at the pole is then the limit.
+        np.testing.assert_array_equal(found.pop("1 / (1 / x)"), 1)
     assert [name for name, slopes in found.items() if np.isfinite(slopes).any()] == []
 
 

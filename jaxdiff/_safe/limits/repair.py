@@ -138,8 +138,13 @@ class Repair:
             if any(map(forms.varies, jump.leaves - held - unclear)):
                 value = value + arrays.holding(held | unclear).of(jump, names)
             ok = spread(functools.reduce(operator.and_, tests), y)
+            rest = ok
+            if verdict.steep and all(c.number is None for c in verdict.steep.values()):
+                # Where a mask makes their factors zero, they show one order later.
+                rest = ok & (sum(arrays.size(c, names) for c in verdict.steep.values()) != 0)
+                value = value + self._remainder(arrays, names, ok, min(moving.error, error + 1))
             if error < math.inf:
-                value = value + self._remainder(arrays, names, ok, error)
+                value = value + self._remainder(arrays, names, rest, error)
             value = spread(cast(value, y.dtype), y)
             return [
                 reroute(jnp.where(ok & is_void, value, y) if fills else y, jnp.where(ok, value, y))

@@ -183,8 +183,12 @@ class Verdict:
             dear = sorted(algebra.order(m) for m in x.terms if algebra.leaves(m))
             end = max(min([_ORDERS, *dear[_MOST_ARRAYS:]]), 2 + self._unit)
             x = x.below(next((order for order in orders if order >= end), math.inf))
-        steep = [grade.order for grade in self.rough if self._unit == 1 and grade.order > 1]
-        return x, min([x.error, *steep])
+        return x, min([x.error, *(grade.order for grade in self.steep)])
+
+    @property
+    def steep(self) -> dict[Grade, Series]:
+        """The terms that have a slope of 0, and no derivative of some higher order."""
+        return {g: c for g, c in self.rough.items() if self._unit == 1 and g.order > 1}
 
 
 def _smooth(x: Series, sign: int) -> Series:
