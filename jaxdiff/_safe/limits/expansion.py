@@ -144,7 +144,12 @@ class Expansion:
             return switches.selected(operands[0](), *operands[1:])
         if not self._side and name in ("mul", "div"):
             _check_defined(name, operands)
-        xs = [operand() for operand in operands]
+        try:
+            xs = [operand() for operand in operands]
+        except Undefined:
+            if self._side or step.primitive not in COMPARISONS:
+                raise
+            return self._algebra.constant(float(name == "ne"))  # As NaN compares.
         if not first.is_inexact:
             return self._discrete(step, name, xs)
         if name == "div" and self._side:
