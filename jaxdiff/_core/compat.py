@@ -695,7 +695,7 @@ OPERATORS = ("add", "divide", "matmul", "multiply", "power", "subtract", "true_d
 HYPOT, SIGNBIT = "hypot", "signbit"
 # The names of functions that have rules. Those with an underscore have none in JAX 0.10.
 XLOGY = ("xlogy", "xlog1py")
-LOG_SUM_EXP = ("logaddexp", "logaddexp2", "_logsumexp_impl")
+LOG_SUM_EXP, LOG_SUM = ("logaddexp", "logaddexp2"), "_logsumexp_impl"
 NORMAL_CDF = ("log_ndtr", "_log_ndtr", "_ndtr", "_std_cdf", "_std_pdf_or_logpdf")
 SOFTMAX = "_softmax"
 # The name that a function made by `jax.custom_gradient` has.

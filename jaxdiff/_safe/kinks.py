@@ -30,11 +30,9 @@ _LONGEST_BODY = 600
 _PAIRWISE = {P.reduce_max: lax.max, P.reduce_min: lax.min}
 
 
-def _is_scaled_log_sum(step: Step) -> bool:
-    """With `b`, the rule of `logsumexp` only differentiates its code, which has a guard."""
-    if not isinstance(step.control, Custom) or sum(x.is_inexact for x in step.operands) < 2:
-        return False
-    return step.control.function(step)[0] == compat.LOG_SUM_EXP[-1]
+def _is_log_sum(step: Step) -> bool:
+    """The rule of `logsumexp` is the derivative of its code, whose limits it would hide."""
+    return isinstance(step.control, Custom) and step.control.function(step)[0] == compat.LOG_SUM
 
 
 class KinkBuilder(Rewriter):
@@ -68,7 +66,7 @@ class KinkBuilder(Rewriter):
             return self.inline(with_rule(step), operands)
         if self.in_rule and step.read.repair and is_solve(step):
             return self._traced(functools.partial(solve, step), operands)
-        if _is_scaled_log_sum(step):
+        if _is_log_sum(step):
             return self.inline(step.body, operands)
         results = self.add(step, operands)
         self.internal.difference_update(results)

@@ -94,7 +94,7 @@ class Rewriter(Builder):
         """The function from some nodes to others, which no further node may lead to."""
 
         def run(*values: Any) -> list[Any]:
-            found = Values(Program([], [], list(outputs)), [], None)
+            found = Values(Program([], [], list(outputs)), [], None, edited=True)
             found.given.update(zip(inputs, values, strict=True))
             return found.outputs()
 

@@ -35,12 +35,17 @@ class Values:
 
     Args:
         stops: Tells the nodes whose derivatives are stopped. With `None`, all are plain JAX's.
+        edited: Whether loops and branches keep the derivatives that passes have given their code.
     """
 
     def __init__(
-        self, program: Program, inputs: Sequence[Any], stops: Callable[[Node], bool] | None
+        self,
+        program: Program,
+        inputs: Sequence[Any],
+        stops: Callable[[Node], bool] | None,
+        edited: bool = False,
     ) -> None:
-        self._program, self._stops = program, stops
+        self._program, self._stops, self._edited = program, stops, edited
         self.given = dict(zip(program.inputs, inputs, strict=True))
         self._known: dict[Node, Any] = {}
 
@@ -79,12 +84,14 @@ class Values:
         is_stopped = self._stops is not None
         if step.primitive is perturbed_p:  # What it asks about may have been stopped here.
             return [np.True_]
-        is_plain = not step.layout.bodies or not (step.is_altered or step.has_effects)
+        is_edited = self._edited and not isinstance(step.control, Custom)
+        is_plain = not step.layout.bodies or not (step.is_altered or step.has_effects or is_edited)
         if is_plain and not (is_stopped and isinstance(step.control, Checkpoint)):
             return apply(step, operands)
 
         def run(program: Program, inputs: Sequence[Any]) -> list[Any]:
-            return Values(program, inputs, (lambda _: False) if is_stopped else None).outputs()
+            stops = (lambda _: False) if is_stopped else None
+            return Values(program, inputs, stops, self._edited).outputs()
 
         if isinstance(step.control, Custom) and not is_stopped and step.control.can_replace(step):
             return rewrap.rewrapped(step, operands, _Silent(step))

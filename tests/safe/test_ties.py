@@ -416,3 +416,14 @@ def test_the_determinant_of_a_singular_matrix(modes, n, dtype):
 @slow
 def test_the_third_derivative_of_a_singular_determinant_is_nan():
     assert_refused(jnp.linalg.det, "ffr", [np.diag([0.0, 0, 0, 1])])
+
+
+def test_a_limit_in_a_loop_after_a_tie():
+    def exprel(x):
+        return jnp.where(x == 0, 1, jnp.expm1(x) / jnp.where(x == 0, 1, x))
+
+    def loss(t):
+        energy = jnp.sum(jnp.linalg.eigvalsh(jnp.array([[1, t], [t, 1]])) ** 2 - 1) + t
+        return jax.lax.map(exprel, energy[None])[0]
+
+    np.testing.assert_allclose(jax.jit(jax.hessian(jd.safe(loss)))(0.0), 7 / 3)
