@@ -1,7 +1,6 @@
 """The suite runs in JAX's strictest settings, with x64 on and four CPU devices."""
 
 import contextlib
-import gc
 import os
 
 import jax
@@ -15,9 +14,6 @@ jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_num_cpu_devices", 4)
-
-# Tracing makes millions of objects that live on, and the collector would scan them over and over.
-gc.set_threshold(100_000, 20, 20)
 
 settings.register_profile(
     "seeded",

@@ -31,6 +31,7 @@ from jaxdiff._safe.values import Later, apply
 
 FACTS, _IN_FORWARD_RULE = Facts(), Facts(in_forward_rule=True)
 TANGENT = Fact(Extent.PARTIAL, is_tangent=True, is_nonlinear=True)
+_PLAINER: dict[type[Builder], type[Builder]] = {}
 _DEEPEST = 3  # Rules that call ever new functions are looked through only so far.
 
 
@@ -134,11 +135,11 @@ def _frame(
     return Frame(flat, facts, inputs, settings, active)
 
 
-@functools.cache
-def _without_limits(builder: Any) -> type[Builder]:
+def _without_limits(builder: type[Builder]) -> type[Builder]:
     """For our own rules, and for the code of a function with a rule: neither needs them."""
-    passes = getattr(builder, "passes", ())
-    return type(builder.__name__, (builder,), {"passes": ()}) if passes else builder
+    if getattr(builder, "passes", ()) and builder not in _PLAINER:
+        _PLAINER[builder] = type(builder.__name__, (builder,), {"passes": ()})
+    return _PLAINER.get(builder, builder)
 
 
 def _tangent(mask: Mask) -> Fact:

@@ -6,12 +6,15 @@ import pytest
 
 import jaxdiff as jd
 from benchmarks.singular import CASES
-from benchmarks.singular.compositions import composition, feeders
+from benchmarks.singular.compositions import JOINS, composition, feeders
 from benchmarks.singular.oracle import derivatives, expected
 from benchmarks.singular.verdicts import NON_FINITE, RIGHT, TOLERANCE, computed, defaults, verdict
 
-# With an array for an exponent, these and their compositions may be non-finite, but never wrong.
+# These may be non-finite, but never wrong. Three have an array for an exponent. In the two
+# compositions, a further singularity meets a tie or a kink.
 MAY_BE_NON_FINITE = {
+    "composition 32:",
+    "composition 44:",
     "polyharmonic_spline",
     "arrhenius_at_absolute_zero",
     "hill_response_at_no_dose",
@@ -28,8 +31,14 @@ def case_of(key):
     return CASES[key] if key in CASES else composition(key)
 
 
-@pytest.mark.parametrize("key", EVERY)
-@pytest.mark.parametrize("dtype", ["float64", pytest.param("float32", marks=pytest.mark.slow)])
+def in_dtype(dtype, parity):
+    """Each formula, and every other run of compositions. The benchmark takes them all."""
+    keys = (*CASES, *(seed for seed in range(60) if seed // len(JOINS) % 2 == parity))
+    marks = (() if key in QUICK and not parity else pytest.mark.slow for key in keys)
+    return [pytest.param(dtype, key, marks=m) for key, m in zip(keys, marks, strict=True)]
+
+
+@pytest.mark.parametrize(("dtype", "key"), in_dtype("float64", 0) + in_dtype("float32", 1))
 def test_safe_gives_the_derivatives(key, dtype):
     case = case_of(key)
     results = computed(case, case.point, jd.safe, dtype)
