@@ -37,6 +37,7 @@ _HOMES = {
     "squared_norm": "_norms",
     "testing": "testing",
     "to_device": "_placement",
+    "watch": "_explain",
 }
 
 if _typing.TYPE_CHECKING:
@@ -48,6 +49,7 @@ if _typing.TYPE_CHECKING:
     from jaxdiff._core import Report as Report
     from jaxdiff._explain import GradientError as GradientError
     from jaxdiff._explain import explain as explain
+    from jaxdiff._explain import watch as watch
     from jaxdiff._norms import angle_between as angle_between
     from jaxdiff._norms import cdist as cdist
     from jaxdiff._norms import clip_norm as clip_norm

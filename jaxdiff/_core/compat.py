@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import jax
 from jax._src import api as _api
+from jax._src import array as _array
 from jax._src import buffer_callback as _buffer_callback  # noqa: F401
 from jax._src import compute_on as _compute_on
 from jax._src import config as _config
@@ -19,6 +20,7 @@ from jax._src import core as _core
 from jax._src import dispatch as _dispatch
 from jax._src import hijax as _hijax
 from jax._src import mesh as _mesh
+from jax._src import pjit as _pjit
 from jax._src import source_info_util as _source_info
 from jax._src import traceback_util as _traceback_util
 from jax._src import tree_util as _tree_util
@@ -36,6 +38,7 @@ from jax.extend import core, linear_util
 from jax.extend.core import primitives as _primitives
 
 T = TypeVar("T")
+ARRAY = _array.ArrayImpl
 ClosedOverError = _ad.CustomVJPException
 # The code that makes each of the arrays in which JAX holds a host value.
 STAGING = _TypedNdArray.__new__.__code__
@@ -514,10 +517,17 @@ def callback_function(eqn: core.JaxprEqn) -> Any:
 
 def argument_options(fun: Any) -> dict[str, Any]:
     """The options that make arguments of `fun` static or donated, if it is a `jax.jit`."""
-    if not isinstance(fun, _jax.PjitFunction):
+    if not isinstance(fun, _jax.PjitFunction) or not hasattr(fun, "_jit_info"):
         return {}
     names = ("static_argnums", "static_argnames", "donate_argnums", "donate_argnames")
     return {name: getattr(fun._jit_info, name) for name in names}  # type: ignore[attr-defined]
+
+
+def not_donating(fun: Any) -> Any:
+    """The same `jax.jit`, which leaves its arguments intact. Any other function stays as it is."""
+    if not any(value for name, value in argument_options(fun).items() if "donate" in name):
+        return fun
+    return _pjit._cpp_pjit(fun._fun, fun._jit_info._replace(donate_argnums=(), donate_argnames=()))
 
 
 def static_arguments(jitted: Any) -> tuple[tuple[int, ...], tuple[str, ...]]:
@@ -569,6 +579,28 @@ def held_weakly(cls: type[T]) -> type[T]:
 def is_staging() -> bool:
     """Whether operations are being recorded in a jaxpr, as under `jit`, rather than run."""
     return core.unsafe_am_i_under_a_jit_DO_NOT_USE()
+
+
+def equation_context() -> Any:
+    """The settings that an equation would get now."""
+    return _core.current_jaxpr_eqn_context()
+
+
+def evaluating_with(apply: Callable[..., Any]) -> contextlib.AbstractContextManager[Any]:
+    """In this context, `apply(primitive, args, params)` runs each operation on real arrays."""
+
+    class Trace(_core.EvalTrace):
+        def process_primitive(self, primitive: Any, args: Any, params: Any, /) -> Any:
+            with _core.set_current_trace(_core.eval_trace):
+                return apply(primitive, args, params)
+
+        def process_custom_jvp_call(self, *args: Any, **_: Any) -> Any:
+            with _core.set_current_trace(self):
+                return args[1].call_wrapped(*args[-1])
+
+        process_custom_vjp_call = process_custom_jvp_call
+
+    return _core.set_current_trace(Trace())
 
 
 def is_transforming() -> bool:

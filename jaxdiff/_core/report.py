@@ -52,6 +52,7 @@ class Finding:
         operands: The values that the operation met at that entry.
         iteration: The iteration of each loop around the operation, outermost first.
         leaves: The paths of the gradient's leaves that the fault spoils.
+        outputs: The paths of the outputs that it spoils, where those are not one scalar loss.
 
     Examples:
         >>> report = jd.check_placement(lambda x: x)({"w": np.ones(3)})
@@ -77,6 +78,7 @@ class Finding:
     operands: tuple[complex, ...] = ()
     iteration: tuple[int, ...] = ()
     leaves: tuple[str, ...] = ()
+    outputs: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if self.severity not in ("error", "warning"):
@@ -234,6 +236,7 @@ def _details(finding: Finding) -> list[tuple[str, str]]:
         "entry": str(list(finding.index)) if finding.index else "",
         "operands": ", ".join(map(number, finding.operands)),
         "gradient of": _listed(finding.leaves),
+        "spoils": _listed(finding.outputs),
     }
     return [(label, text) for label, text in rows.items() if text]
 

@@ -2,5 +2,6 @@
 
 from jaxdiff._explain.api import explain
 from jaxdiff._explain.findings import GradientError
+from jaxdiff._explain.watching import watch
 
-__all__ = ["GradientError", "explain"]
+__all__ = ["GradientError", "explain", "watch"]

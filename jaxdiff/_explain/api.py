@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal, cast
 
 import jax
 
@@ -14,15 +14,21 @@ from jaxdiff._core.source import calling_line
 from jaxdiff._explain.errors import errors
 from jaxdiff._explain.execution import is_finite
 from jaxdiff._explain.findings import Cause, GradientReport
-from jaxdiff._explain.loss import Loss
+from jaxdiff._explain.interpreter import runner
+from jaxdiff._explain.loss import MODES, Loss
+from jaxdiff._explain.nearby import wrong_gradients
 from jaxdiff._explain.remedy import with_remedy
 from jaxdiff._explain.suspects import warnings
 
 
 def explain(
-    fun: Callable[..., Any], argnums: int | Sequence[int] = 0, *, has_aux: bool = False
+    fun: Callable[..., Any],
+    argnums: int | Sequence[int] = 0,
+    *,
+    has_aux: bool = False,
+    mode: Literal["grad", "value", "jvp", "hessian"] = "grad",
 ) -> Callable[..., Report]:
-    """Finds the line that makes a value or its gradient NaN, infinite, or finite and suspect.
+    """Finds the line that makes a value or its gradient NaN, infinite, or finite and wrong.
 
     Each bad entry of the result is traced back to the operation where it began, through `jit`,
     loops, branches, `checkpoint`, `vmap` and derivative rules. A NaN that reaches neither the
@@ -30,11 +36,14 @@ def explain(
     prints do not run.
 
     Args:
-        fun: A function that returns a real scalar, as for `jax.grad`.
+        fun: A function that returns a real scalar, as for `jax.grad`, unless `mode` allows more.
         argnums: The positional arguments to differentiate. Their leaves that are not floats, such
             as the activation function of a model, are left as they are, and so are Python floats
             beside such leaves.
         has_aux: Whether `fun` returns `(value, aux)`. `aux` may hold anything.
+        mode: What to examine besides the value: the gradient (`"grad"`), nothing (`"value"`), the
+            derivative in forward mode (`"jvp"`), or the gradient and the Hessian (`"hessian"`).
+            With `"value"` and `"jvp"`, `fun` may have any outputs.
 
     Returns:
         A function that takes `fun`'s arguments and returns a `Report`, whose `throw` raises
@@ -52,6 +61,8 @@ def explain(
             f"explain: expected a function, got a {type(fun).__name__}. Write "
             "jaxdiff.explain(loss)(*args)."
         )
+    if not isinstance(mode, str) or mode not in MODES:
+        raise ValueError(f"explain: `mode` must be one of {MODES}, got {mode!r}.")
     positions = positions_of("explain", argnums)
 
     def explained(*args: Any, **kwargs: Any) -> Report:
@@ -60,37 +71,58 @@ def explain(
                 "explain needs values, but was called in code that is being traced. Call it "
                 "outside jit and loops, on the arguments of the step that failed."
             )
-        # The first two would stop at a harmless NaN, and the third would unroll every loop.
-        with (
-            jax.debug_nans(False),
-            jax.debug_infs(False),
-            jax.disable_jit(False),
-            jax.transfer_guard("allow"),
-            within_recursion_limit("explain"),
-        ):
-            found = _findings(Loss(fun, positions, has_aux, args, kwargs))
-        # A library function, given as it is, has no line of the user's but this call.
-        here = at(calling_line())
-        return GradientReport(
-            f if f.file or f.path else dataclasses.replace(f, **here) for f in found
-        )
+        return cast(Report, examined(fun, positions, has_aux, mode, args, kwargs))
 
     return explained
 
 
-def _findings(loss: Loss) -> list[Finding]:
-    faults, results = errors(loss)
+def examined(*call: Any) -> Report | None:
+    """The report on a `Loss` with these arguments. A step whose outputs are finite has none."""
+    # The first two would stop at a harmless NaN, and the third would unroll every loop.
+    with (
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+        jax.disable_jit(False),
+        jax.transfer_guard("allow"),
+        within_recursion_limit("explain"),
+    ):
+        loss = Loss(*call)
+        faults, results = errors(loss)
+        if loss.mode == "step" and not faults and all(map(is_finite, results)):
+            return None
+        found = _findings(loss, faults, results)
+    # A library function, given as it is, has no line of the user's but this call.
+    here = at(calling_line())
+    return GradientReport(f if f.file or f.path else dataclasses.replace(f, **here) for f in found)
+
+
+def _findings(loss: Loss, faults: list[Finding], results: Sequence[Any]) -> list[Finding]:
     if loss.refusal is not None:
         hint = "The `blockers` of jaxdiff.plan, for the same call, name the line and the fix."
+        hint += " If you use forward mode, pass mode='jvp'." * (loss.mode == "grad")
         if not faults:
             loss.refusal.add_note(f"explain: JAX cannot differentiate this function. {hint}")
             raise loss.refusal
-        message = f"JAX cannot take the gradient at all: {loss.refusal}"
+        message = f"JAX cannot take the derivative at all: {loss.refusal}"
         return [*faults, Cause("not_differentiable", message, hint).finding()]
+    if loss.mode == "step":
+        return with_remedy(loss, faults, results) if not GradientReport(faults).ok else faults
     # Whether a flagged entry matters is judged by the value, so that must mean something.
-    if loss.gives_up or not is_finite(results[0]):
+    if loss.gives_up or not all(map(is_finite, results[: loss.count])):
         return faults
+    suspects = [] if any(f.kind == "failed_check" for f in faults) else _warnings(loss, results)
     tied = {(f.file, f.line) for f in faults if f.kind == "tied_eigenvalues"}
-    suspects = [] if any(f.kind == "failed_check" for f in faults) else warnings(loss)
     suspects = [f for f in suspects if (f.file, f.line) not in tied]
-    return with_remedy(loss, faults + suspects, results[1:])
+    return with_remedy(loss, faults + suspects, results)
+
+
+def _warnings(loss: Loss, results: Sequence[Any]) -> list[Finding]:
+    found = warnings(loss)
+    if loss.is_scalar:
+        found += wrong_gradients(loss, results[0], results[1 : 1 + sum(loss.moving)])
+    if loss.mode in ("jvp", "hessian") and not found and all(map(is_finite, results)):
+        scalar = loss.contracted()
+        if scalar.refusal is None:
+            value, *gradients = runner(scalar.gradient.program)(*scalar.operands)
+            found += wrong_gradients(scalar, value, gradients)
+    return found

@@ -10,7 +10,7 @@ from jaxdiff._core import compat
 from jaxdiff._core.compat import P
 from jaxdiff._core.custom import Custom
 from jaxdiff._core.ir import Step, all_steps
-from jaxdiff._core.primitives import Kind
+from jaxdiff._core.primitives import Kind, Linear
 from jaxdiff._core.report import Finding
 from jaxdiff._core.source import Location, is_installed, user_lines
 from jaxdiff._explain import causes, names, sources
@@ -49,24 +49,24 @@ class Blame:
     """Reads trails through the gradient's program against the loss's own."""
 
     def __init__(self, loss: Loss) -> None:
-        self._paths = loss.paths
+        self._paths, self._moving = loss.paths, loss.moving
         self._origins = Origins(loss)
         self._discards = Discards(self._origins.forward, loss.moving)
 
     def finding(self, path: list[Entry], *, in_value: bool) -> Finding:
         """`path` runs from an output back to its origin."""
-        path = _through_absorbed_overflow(path)
+        path = self._after_meant_infinity(_through_absorbed_overflow(path))
         entry = self._in_function(path[-1])
         if entry is None:
             found = self._of_computed(path) if path[-1].is_computed else self._of_given(path)
         elif entry.grade >= INF:
-            found = _at(entry, causes.of_value(entry))
+            found = at_entry(entry, causes.of_value(entry))
         else:
-            found = _at(entry, causes.of_slope(entry, path[-1]), phase="backward")
+            found = at_entry(entry, causes.of_slope(entry, path[-1]), phase="backward")
         birth = _birth(path)
         if birth is not None and found.phase == "forward" and in_value:
             where = _elsewhere(birth, found)
-            found = _noting(found, f"It becomes NaN{where}.") if where else found
+            found = noting(found, f"It becomes NaN{where}.") if where else found
         entry = entry or self._in_loss(path)
         if not in_value and entry is not None and is_rejected(entry):
             return as_rejected(found)
@@ -75,7 +75,24 @@ class Blame:
         if not in_value or in_backward(discard):
             return as_discarded(found, _elsewhere(discard, found))
         note = f"Multiplying by a mask{_elsewhere(discard, found)} does not remove it."
-        return found if discard.record.flat else _noting(found, note)
+        is_product = discard.record.linear is Linear.EACH
+        return noting(found, note) if is_product and found.kind != "singular_matrix" else found
+
+    def _after_meant_infinity(self, path: list[Entry]) -> list[Entry]:
+        """A fixed infinity, such as log(0), is not at fault if one of JAX's rules fails on it."""
+        origin, birth = path[-1], _birth(path)
+        if birth is None or origin.grade != INF or (site := self._origins.site(birth)) is None:
+            return path
+        if origin.is_computed and (zero := causes.vanishing(origin)) is not None:
+            *_, origin = trail(zero, zero_source)
+        is_fixed = origin.is_constant or not (
+            origin.is_computed or self._moving[origin.node.position]
+        )
+        execution, call = site
+        is_rule = self._origins.has_rule(call) and not names.has_users_rule(call, execution.scope)
+        if not is_fixed or not is_rule or any(np.isnan(execution[y]).any() for y in call.results):
+            return path
+        return path[: path.index(birth) + 1]
 
     def is_solver(self, loop: Entry) -> bool:
         """Whether a loop is a package's, or part of a function with a rule."""
@@ -88,8 +105,8 @@ class Blame:
         """`path` runs from the NaN that stopped a loop back to its origin."""
         path = _through_absorbed_overflow(path)
         origin = self._in_function(path[-1]) or path[-1]
-        found = _at(origin, causes.of_value(origin))
-        return _noting(found, "The solver gets no further, and gives up.")
+        found = at_entry(origin, causes.of_value(origin))
+        return noting(found, "The solver gets no further, and gives up.")
 
     def _in_function(self, origin: Entry) -> Entry | None:
         """The loss's own entry for a fault that a rule met in running the function's code."""
@@ -127,7 +144,7 @@ class Blame:
         leaf = None if origin.is_constant else self._paths[origin.node.position]
         used = next((link for link in links if not link.record.moves), None)
         if origin.grade == INF and birth is not None and causes.is_empty_row(birth):
-            return _at(birth, causes.EMPTY_ROW)
+            return at_entry(birth, causes.EMPTY_ROW)
         if leaf is not None or np.size(origin.execution[origin.node]) > 1:
             what = leaf or "an array that the function closes over"
             where = f" at {list(origin.at)}" if origin.at else ""
@@ -139,7 +156,7 @@ class Blame:
             reader = used or (links[0] if links else None)
             if reader is None:
                 return cause.finding(path=leaf)
-            return _at(reader, cause, path=leaf, iteration=self._rows(reader))
+            return at_entry(reader, cause, path=leaf, iteration=self._rows(reader))
         if not links:
             message = f"the function returns the constant {value}."
             return Cause("nonfinite_input", message, "Return a finite value.").finding()
@@ -150,41 +167,70 @@ class Blame:
         ):
             hint = "Use jaxdiff.masked.max or min, with `empty` for this case."
             message = f"a mask selects nothing, so the extreme of what is left is {value}."
-            return _at(used, Cause("empty_mask", message, hint))
+            return at_entry(used, Cause("empty_mask", message, hint))
         chosen = itertools.takewhile(lambda link: link.record.moves, links)
         reader = next((link for link in chosen if link.primitive is P.select_n), links[0])
         if origin.grade == INF and birth is not None:
             where = names.other_line(reader.step, reader.scope, _place(birth))
             message = f"the constant {value}{where} enters {birth.step.primitive}, which gives NaN."
             hint = "Select with jnp.where instead of computing with an infinite entry."
-            return _at(birth, Cause("nonfinite_input", message, hint))
+            return at_entry(birth, Cause("nonfinite_input", message, hint))
         site = self._origins.site(reader)
         if site is not None and self._origins.has_rule(site[1]):
             return self._of_rule(reader, *site, _of_constant(reader, value, site))
-        return _at(reader, _of_constant(reader, value, None))
+        return at_entry(reader, _of_constant(reader, value, None))
 
     def _of_computed(self, path: list[Entry]) -> Finding:
         origin = path[-1]
         if is_loop(origin.step):
-            return _at(origin, _LOST)
+            return at_entry(origin, _LOST)
         if can_enter(origin.step):
-            return _at(origin, COMPILED)
+            return at_entry(origin, COMPILED)
         if (site := self._origins.site(origin)) is None:
-            return _at(origin, causes.of_value(origin))
+            return at_entry(origin, causes.of_value(origin))
         if self._origins.has_rule(site[1]):
-            if (twin := singular_twin(origin)) is not None:  # The rule only calls on JAX's own.
+            met = self._entrywise_operands(origin, *site)
+            if not met and (twin := singular_twin(origin)):  # The rule only calls on JAX's own.
                 return self._of_rule(twin, *site, causes.of_slope(twin, origin), sound=True)
             function = names.called(site[1], site[0].scope)
             if origin.primitive is P.custom_linear_solve and function == _FIXED_POINT:
                 return self._of_rule(origin, *site, _NOT_CONVERGED)
+            if met:
+                name = site[1].adapter(Custom).function(site[1])[0].lstrip("_")
+                cause = causes.of_library_rule(name, met)
+                fields = {"operation": name, "phase": "backward"}
+                found = self._of_rule(origin, *site, cause)
+                operands = tuple(x.value.item() for x in met)
+                return dataclasses.replace(found, **fields, operands=operands)  # type: ignore[arg-type]
             return self._of_rule(origin, *site, causes.of_value(origin))
         entry = self._origins.entry(path, *site)
+        if origin.primitive is entry.primitive and entry.grade < INF and origin.grade == NAN:
+            found = at_entry(origin, causes.of_value(origin))
+            return noting(found, "The compiler's rounding has moved the operand there.")
         if entry.grade >= INF and (twin := singular_twin(entry)) is not None and twin != entry:
-            found = _at(twin, causes.of_slope(twin, entry), phase="backward")
-            return _noting(found, "The function takes this derivative itself.")
+            found = at_entry(twin, causes.of_slope(twin, entry), phase="backward")
+            return noting(found, "The function takes this derivative itself.")
         if entry.grade >= INF and bad_source(entry) is None:
-            return _at(entry, causes.of_value(entry))
-        return _at(entry, causes.of_slope(entry, origin), phase="backward")
+            return at_entry(entry, causes.of_value(entry))
+        return at_entry(entry, causes.of_slope(entry, origin), phase="backward")
+
+    def _entrywise_operands(self, origin: Entry, execution: Execution, call: Step) -> list[Entry]:
+        """What one of JAX's functions with a rule has met, if its own value there is sound."""
+        shape = origin.node.shape
+        if not isinstance(call.control, Custom):
+            return []
+        if names.has_users_rule(call, execution.scope) or names.is_own(call, execution.scope):
+            return []
+        if names.called(call, execution.scope) == "jnp.hypot":
+            return []
+        if any(x.shape not in (shape, ()) for x in (*call.operands, *call.results)):
+            return []
+        *met, result = (
+            Entry(execution, x, origin.at[: len(x.shape)])
+            for x in (*call.operands, call.results[0])
+        )
+        is_sound = result.grade < INF or (result.grade == INF and any(x.grade == INF for x in met))
+        return met if is_sound else []
 
     def _of_rule(
         self, origin: Entry, execution: Execution, call: Step, cause: Cause, *, sound: bool = False
@@ -200,7 +246,9 @@ class Blame:
         inside = _lines_within(origin, execution, call)
         if not inside:  # The rule is a library's.
             function = names.called(call, execution.scope)
-            return _at(origin, cause, function, phase=phase, **site, iteration=execution.rows())
+            return at_entry(
+                origin, cause, function, phase=phase, **site, iteration=execution.rows()
+            )
         is_users = _in_users_rule(origin, execution, call)
         if is_users and not (forward or sound) and isinstance(call.control, Custom):
             name, file, _ = call.control.function(call)
@@ -214,11 +262,11 @@ class Blame:
         own, rows = _place(origin), origin.execution.rows() if is_users else self._rows(origin)
         is_packages = is_installed(own["file"]) and not is_installed(site.get("file", own["file"]))
         if is_packages or (own["file"], own["line"]) not in {line[:2] for line in inside}:
-            return _at(origin, cause, phase=phase, **site, iteration=rows)
+            return at_entry(origin, cause, phase=phase, **site, iteration=rows)
         chain = [line for line in inside if line in own["calls"]]
         if "file" in site:
             chain += [Location(site["file"], site["line"], site["function"]), *site["calls"]]
-        return _at(origin, cause, phase=phase, calls=tuple(chain), iteration=rows)
+        return at_entry(origin, cause, phase=phase, calls=tuple(chain), iteration=rows)
 
 
 def _lines_within(origin: Entry, execution: Execution, call: Step) -> list[Location]:
@@ -236,7 +284,7 @@ def _in_users_rule(origin: Entry, execution: Execution, call: Step) -> bool:
     return bool(own - {x[:2] for step in all_steps(call.body) for x in user_lines(step, None)})
 
 
-def _at(entry: Entry, cause: Cause, function: str | None = None, /, **fields: Any) -> Finding:
+def at_entry(entry: Entry, cause: Cause, function: str | None = None, /, **fields: Any) -> Finding:
     function = function or names.called(entry.step, entry.scope)
     if function is not None and not names.is_alias(function, entry.step.primitive.name):
         cause = cause._replace(message=f"in {function}, {cause.message}")
@@ -248,7 +296,7 @@ def _at(entry: Entry, cause: Cause, function: str | None = None, /, **fields: An
     known = {
         **_place(entry),
         "operation": entry.step.primitive.name,
-        "phase": "forward",
+        "phase": "backward" if in_backward(entry) else "forward",
         "index": index,
         "operands": operands,
         "iteration": entry.execution.rows(),
@@ -291,6 +339,12 @@ def _of_constant(reader: Entry, value: str, rule: tuple[Execution, Step] | None)
     return Cause("nonfinite_input", f"the constant {value} reaches the result.", hint)
 
 
+def is_users_filler(reader: Entry) -> bool:
+    """Whether it is the user's own code that puts a constant here."""
+    function = names.called(reader.step, reader.scope) or ""
+    return function in _FILLERS and names.package(reader.step, reader.scope) is None
+
+
 def _closest_pair(entry: Entry) -> tuple[tuple[int, ...], tuple[complex, ...]]:
     """The place of the first of two eigenvalues or singular values, and both of them."""
     values = np.asarray(entry.execution[entry.step.results[entry.primitive is P.eigh]])
@@ -309,7 +363,7 @@ def _birth(path: list[Entry]) -> Entry | None:
     return first if first is not None and first.is_computed else None
 
 
-def _noting(found: Finding, sentence: str) -> Finding:
+def noting(found: Finding, sentence: str) -> Finding:
     return dataclasses.replace(found, message=f"{found.message} {sentence}")
 
 

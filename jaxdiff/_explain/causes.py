@@ -1,5 +1,8 @@
 """Puts into words why one operation, given finite operands, has a bad result or a bad slope."""
 
+from collections.abc import Sequence
+from itertools import islice
+
 import jax.numpy as jnp
 import numpy as np
 
@@ -11,7 +14,6 @@ from jaxdiff._explain import names, sources, zeros
 from jaxdiff._explain.execution import Entry
 from jaxdiff._explain.findings import Cause
 from jaxdiff._explain.loops import INF, ZERO
-from jaxdiff._explain.trail import trail, zero_source
 
 SPECTRAL_HINT = (
     "Use jaxdiff.linalg.eigh or svd if the loss treats tied vectors alike; for a function of the "
@@ -33,11 +35,17 @@ _NORM_HINT = (
     "or jaxdiff.squared_norm if the root is squared again."
 )
 _OPAQUE_HINT = "explain cannot see inside it. Call explain on the code that it runs."
-_ANGLE_HINT = "For the angle between two vectors, use jaxdiff.angle_between."
+_IN_LOGARITHMS = {
+    P.logistic: "For log(1 - sigmoid(x)), write jax.nn.log_sigmoid(-x).",
+    P.tanh: "For log(1 - tanh(x) ** 2), write 2 * (jnp.log(2) - x - jax.nn.softplus(-2 * x)).",
+    P.exp: "For 1 - exp(x), write -jnp.expm1(x).",
+    **dict.fromkeys((P.erf, P.erfc), "Use `logcdf` or `logsf` of jax.scipy.stats.norm."),
+}
+_MEANS = {f"jnp.{name}" for name in ("mean", "var", "std", "nanmean", "nanvar", "nanstd")}
 SINGULAR = Cause(
     "singular_matrix",
     "the matrix is singular, or too close to it.",
-    "Regularise the matrix, or use jnp.linalg.lstsq or pinv.",
+    "Regularise the matrix, as by adding a small multiple of the identity.",
 )
 EMPTY_ROW = Cause(
     "empty_mask",
@@ -61,19 +69,15 @@ def of_value(entry: Entry) -> Cause:
     if (zero := vanishing(entry)) is not None:
         return _of_zero(entry, zero)
     if step.record.domain and not (primitive is P.pow and entry.grade == INF):
-        hint = "Correct the operand, or keep it in range"
-        hint += {
-            P.acos: f". {_ANGLE_HINT}",
-            P.sqrt: ". If rounding made it negative, use jaxdiff.cdist or jaxdiff.masked.std.",
-        }.get(primitive, ", as with jax.nn.softplus or jnp.clip.")
-        message = f"domain error: {_call(entry)} is {result}; it needs {step.record.domain}."
+        hint = f"Correct the operand, or keep it in range.{_alternative(entry)}"
+        message = f"domain error: {call(entry)} is {result}; it needs {step.record.domain}."
         return Cause("domain_error", message, hint)
     if step.record.grows:
-        what = _call(entry) if met else name
+        what = call(entry) if met else name
         return Cause("overflow", f"{what} overflows {_range(entry)}.", _overflow_hint(entry))
     if step.record.kind is Kind.ENTRYWISE:
         hint = "Keep the operands within the function's domain."
-        return Cause("domain_error", f"domain error: {_call(entry)} is {result}.", hint)
+        return Cause("domain_error", f"domain error: {call(entry)} is {result}.", hint)
     return Cause("nonfinite_result", f"{name} returns {result} from finite operands.", _OPAQUE_HINT)
 
 
@@ -95,23 +99,28 @@ def of_slope(entry: Entry, origin: Entry) -> Cause:
     if entry.step.control:
         message = f"the backward pass of {name} gives {show(origin)}."
         return Cause("nonfinite_result", message, _OPAQUE_HINT)
+    if names.called(entry.step, entry.scope) == "jnp.hypot":
+        return Cause("norm_at_zero", "a norm is 0, where it has no slope.", _NORM_HINT)
     if primitive in (P.sqrt, P.pow, P.cbrt) and met and met[0].grade == ZERO:
         path = zeros.zero_trail(met[0])
+        if zeros.is_running_mean(met[0]):
+            message = "a running mean of squares is 0, where its square root has infinite slope."
+            hint = "Add a small constant under the root: in optax's Adam, that is `eps_root`."
+            return Cause("singular_point", message, hint)
         if primitive is not P.cbrt and zeros.is_norm(path, rooted=True):
             message = (
                 f"a norm is 0{zeros.underflowed(path)}, where its square root has infinite slope."
             )
             return Cause("norm_at_zero", message, _NORM_HINT)
     if primitive is P.div and met and origin.primitive is P.integer_pow:
-        message = f"the derivative of {_call(entry)} squares the divisor, and overflows"
+        message = f"the derivative of {call(entry)} squares the divisor, and overflows"
         hint = "Use jaxdiff.divide or jaxdiff.normalize, which never form the square."
         return Cause("overflow", f"{message} {_range(origin)}.", hint)
     if met and (vanishing(origin) is not None or origin.grade != INF):
         slope = "an infinite slope" if origin.grade == INF else "no derivative"
         hint = "Keep the operand away from this point, or give the whole expression its own rule "
-        hint += "with jaxdiff.custom_vjp." + (f" {_ANGLE_HINT}" if primitive is P.acos else "")
-        hint += " For distances between points, use jaxdiff.cdist." if primitive is P.sqrt else ""
-        return Cause("singular_point", f"{_call(entry)} is finite but has {slope}.", hint)
+        hint += f"with jaxdiff.custom_vjp.{_alternative(entry)}"
+        return Cause("singular_point", f"{call(entry)} is finite but has {slope}.", hint)
     hint = (
         "The gradient explodes. Rescale the loss or the inputs, use a wider dtype, or shorten the "
         "chain of steps that is differentiated; clipping afterwards comes too late."
@@ -123,7 +132,7 @@ def in_package(cause: Cause, package: str, line: Location) -> Cause:
     """The same cause in code that the user does not edit. Only advice about data still holds."""
     place = f"{package}'s `{line.function}` ({line_name(short_name(line.file), line.line)})"
     hint = f"{NOT_YOURS} {package}, so that it does not meet this case."
-    hint += f" {cause.hint}" * (cause.hint in (SINGULAR.hint, DATA_HINT))
+    hint += f" {cause.hint}" * cause.hint.startswith((SINGULAR.hint, DATA_HINT))
     hint = cause.hint if cause.kind in ("custom_rule", "nonfinite_result") else hint
     return Cause(cause.kind, f"{cause.message} That is in {place}.", hint)
 
@@ -153,7 +162,14 @@ def show(entry: Entry) -> str:
 def _of_zero(entry: Entry, zero: Entry) -> Cause:
     path = zeros.zero_trail(zero)
     last, is_log = path[-1], entry.primitive in (P.log, P.log2)
-    event = f"{_call(entry)} is {show(entry)}"
+    event = f"{call(entry)} is {show(entry)}"
+    makers = [x for x in (*path, *islice(zeros.ancestors(last), 3)) if x.is_computed]
+    functions = {names.called(x.step, x.scope) or "" for x in makers}
+    if any(name.endswith((".cdf", ".sf", ".ndtr")) for name in functions):
+        hint = "Use the distribution's `logcdf` or `logsf`; `sf` is 1 - `cdf`."
+        return Cause("underflow", f"{event}, because a probability rounds to 0 or 1.", hint)
+    if not functions.isdisjoint(SOLVERS):
+        return SINGULAR._replace(message=f"{event}, because {SINGULAR.message}")
     if last.primitive in (P.exp, P.exp2, P.logistic):
         operand = sources.operands(last)[0]
         if operand.grade == INF:
@@ -161,7 +177,7 @@ def _of_zero(entry: Entry, zero: Entry) -> Cause:
         where = names.other_line(last.step, last.scope, names.place(entry.step, entry.scope))
         return Cause(
             "underflow",
-            f"{event}, because {_call(last)} underflows to 0{where}.",
+            f"{event}, because {call(last)} underflows to 0{where}.",
             "Stay in logarithms: jax.nn.log_softmax, log_sigmoid or logsumexp.",
         )
     if zeros.is_norm(path, rooted=False):
@@ -171,24 +187,43 @@ def _of_zero(entry: Entry, zero: Entry) -> Cause:
     if last.primitive in (P.cumprod, P.integer_pow, P.mul, P.reduce_prod):
         hint = "Add logarithms instead of multiplying, or use a wider dtype."
         return Cause("underflow", f"{event}, because a product underflows to 0.", hint)
-    if last.primitive is P.sub and any(_made_by(x) is P.logistic for x in sources.operands(last)):
-        hint = "For log(1 - sigmoid(x)), write jax.nn.log_sigmoid(-x)."
-        return Cause("underflow", f"{event}, because a sigmoid rounds to 1.", hint)
-    if zeros.is_count(path):
+    if (limit := zeros.saturated(last)) is not None:
+        message = f"{event}, because {call(limit)} rounds to {show(limit)}."
+        return Cause("underflow", message, _IN_LOGARITHMS[limit.step.primitive])
+    divided = sources.operands(entry)[0] if entry.primitive is P.div else None
+    if zeros.is_count(path, divided) or names.called(entry.step, entry.scope) in _MEANS:
         ops = "logsumexp" if is_log else "mean, var or segment_mean"
         hint = f"Use jaxdiff.masked.{ops}, where an empty selection has a defined result."
-        return Cause("empty_mask", f"{event}, because a mask selects nothing.", hint)
+        return Cause("empty_mask", f"{event}, because there is no entry to count.", hint)
     if not is_log:
         hint = "Use jaxdiff.divide(x, y, fill=...) if a zero divisor is expected here."
+        if divided is not None and divided.grade == ZERO:
+            hint += " If 0 / 0 stands for a limit, use a Taylor series there instead."
         return Cause("division_by_zero", f"division by zero: {event}.", hint)
-    hint = "Keep the operand positive, or use jax.nn.log_softmax on logits. To skip such "
-    return Cause(
-        "domain_error", f"domain error: {event}.", hint + "entries, use jaxdiff.masked.apply."
-    )
+    hint = "Keep the operand positive. To skip such entries, use jaxdiff.masked.apply."
+    return Cause("domain_error", f"domain error: {event}.", hint)
 
 
-def _made_by(entry: Entry) -> object:
-    return next(trail(entry, zero_source)).primitive
+def _alternative(entry: Entry) -> str:
+    """One of our ops, if it computes what this step seems to."""
+    made = [x.primitive for x in zeros.ancestors(entry)]
+    if entry.primitive is P.acos and {P.dot_general, P.reduce_sum}.intersection(made):
+        return " For the angle between two vectors, use jaxdiff.angle_between."
+    if entry.primitive is not P.sqrt:
+        return ""
+    if P.eigh in made:
+        return " For the root of a matrix, use jaxdiff.linalg.matrix_function."
+    if {P.sub, P.dot_general, P.reduce_sum} <= set(made):
+        return " For distances between points, use jaxdiff.cdist."
+    is_variance = P.sub in made and made.count(P.reduce_sum) > 1
+    return " For a standard deviation, use jaxdiff.masked.std." * is_variance
+
+
+def of_library_rule(function: str, operands: Sequence[Entry]) -> Cause:
+    """The function's value is sound, and its derivative is not."""
+    called = f"{function}({', '.join(map(show, operands))})"
+    hint = "Keep the operands away from this point, or write a rule with jaxdiff.custom_vjp."
+    return Cause("singular_point", f"JAX's derivative of {called} is not finite.", hint)
 
 
 def _of_matrix(entry: Entry) -> Cause | None:
@@ -200,7 +235,10 @@ def _of_matrix(entry: Entry) -> Cause | None:
     if primitive is P.qr:
         message = "the matrix of qr is rank-deficient, and its derivative inverts R."
         return Cause("singular_matrix", message, "Use jaxdiff.linalg.qr.")
-    if step.record.on_matrices or names.called(step, entry.scope) in SOLVERS:
+    function = names.called(step, entry.scope)
+    if function in ("jnp.linalg.solve", "jnp.linalg.inv"):
+        return SINGULAR._replace(hint=f"{SINGULAR.hint} Or use jnp.linalg.lstsq or pinv.")
+    if step.record.on_matrices or function in SOLVERS:
         return SINGULAR
     return None
 
@@ -217,7 +255,7 @@ def _overflow_hint(entry: Entry) -> str:
     return "Rescale the operands, or use a wider dtype. In a loop, look for an unstable step."
 
 
-def _call(entry: Entry) -> str:
+def call(entry: Entry) -> str:
     """An entrywise operation with its operands, such as `log(0)`."""
     step, shown = entry.step, [show(x) for x in sources.operands(entry)]
     primitive = step.primitive

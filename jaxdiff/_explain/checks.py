@@ -1,4 +1,4 @@
-"""Tests for operations whose result is finite, and may be wrong or have a wrong derivative."""
+"""Tests for operations whose result is finite, and may be wrong or have no derivative."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -127,7 +127,7 @@ def _norm_overflow(
 ) -> Check | None:
     x, (total,) = operands[0], results
     if step.primitive is P.add:
-        x = described(step, scope, operands, total)
+        x = described(step, operands, total)
     if step.primitive is not P.dot_general:
         root, axes = x.root, step.params.get("axes", ())
     else:
@@ -149,22 +149,6 @@ def _norm_overflow(
     # The nearest finite total changes the loss only if the loss needs more than "very large".
     top = jnp.full_like(total, min(float(jnp.finfo(v.dtype).max) for v in (total, largest)) / 4)
     return Check("norm_overflow", flags, (largest,), lambda mask: [jnp.where(mask, top, total)])
-
-
-def _divisor_overflow(
-    step: Step, scope: Scope, operands: Sequence[Value], results: list[Any]
-) -> Check | None:
-    y, (quotient,) = operands[1], results
-    if not y.moving or not jnp.issubdtype(quotient.dtype, jnp.floating):
-        return None
-    # JAX's own rule is asked, since only some versions square the divisor.
-    divisor = jnp.asarray(y.array)
-    size = lax.optimization_barrier(jnp.abs(divisor))
-    _, slope = jax.jvp(lambda y: size / y, [divisor], [jnp.ones_like(divisor)])
-    flags = jnp.isfinite(divisor) & (slope == 0) & (size > 1)
-    return Check(
-        "norm_overflow", flags, (divisor,), lambda m: [jnp.where(m, 2 * quotient, quotient)]
-    )
 
 
 def _near_tie(
@@ -230,42 +214,14 @@ def _rank(step: Step) -> int:
     return next(cores, 0)
 
 
-def _point_patch(
-    step: Step, scope: Scope, operands: Sequence[Value], results: list[Any]
-) -> Check | None:
-    condition, (result,) = operands[0], results
-    if condition.point is None or len(operands) != 3 or not is_inexact(result):
-        return None
-    if not operands[2 - condition.point].moving:
-        return None
-    if names.called(step, scope) not in (None, "jnp.where", "jnp.select", "jnp.piecewise"):
-        return None
-    return patch(condition, [result], [operands[1 + condition.point].array], result.shape)
-
-
-def patch(condition: Value, results: list[Any], patches: list[Any], shape: Any) -> Check:
-    """Flags where the branch of the single point is taken. Nearby, the evidence is its error."""
-    flags = jnp.broadcast_to(jnp.asarray(condition.array).astype(bool) == condition.point, shape)
-    pairs = [(x, y) for x, y in zip(results, patches, strict=True) if is_inexact(x)]
-    error = sum(x - y if x.shape == shape else (x - y).sum() for x, y in pairs)
-    size = sum(jnp.abs(x) if x.shape == shape else jnp.abs(x).sum() for x, _ in pairs)
-
-    def disturb(mask: jax.Array) -> list[Any]:
-        return [disturbed(x, mask) if is_inexact(x) else x for x in results]
-
-    return Check("point_patch", flags, (jnp.asarray(error), jnp.asarray(size)), disturb)
-
-
 _TESTS: dict[Any, Callable[..., Check | None]] = {
     P.gather: _clamped_gather,
     P.scatter: _clamped_gather,
     P.dynamic_slice: _clamped_slice,
     P.dynamic_update_slice: _clamped_slice,
     P.add: _norm_overflow,
-    P.div: _divisor_overflow,
     P.reduce_sum: _norm_overflow,
     P.dot_general: _norm_overflow,
     P.eigh: _near_tie,
     P.svd: _near_tie,
-    P.select_n: _point_patch,
 }

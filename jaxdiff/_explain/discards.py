@@ -141,7 +141,7 @@ def as_discarded(found: Finding, where: str) -> Finding:
     )
     specific = found.kind not in ("domain_error", "singular_point", "nonfinite_input")
     hint = f"{_HINT} {found.hint}" if specific else _HINT
-    if found.operation == "div" and not any(found.operands):
+    if found.operation == "div" and not any(found.operands) and "Taylor" not in hint:
         hint += " If the entry stands for the limit of 0 / 0, use a Taylor series there instead."
     if found.hint.startswith(causes.NOT_YOURS):
         hint = _HINT_OUTSIDE

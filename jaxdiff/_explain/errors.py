@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import re
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator, Sequence
@@ -15,7 +16,7 @@ from jaxdiff._core.ir import Node
 from jaxdiff._core.report import Finding, Report
 from jaxdiff._core.source import locate
 from jaxdiff._explain import names, sources
-from jaxdiff._explain.blame import COMPILED, Blame
+from jaxdiff._explain.blame import COMPILED, Blame, is_users_filler, noting
 from jaxdiff._explain.execution import Entry, Execution, is_finite
 from jaxdiff._explain.failures import Stall, as_warning, failed_checks, stalls
 from jaxdiff._explain.guards import failing
@@ -27,6 +28,7 @@ from jaxdiff._explain.trail import bad_source, trail
 
 # How many trails are followed from each leaf, in search of further faults.
 _TRAILS = 8
+_SECOND_ORDER = "It spoils only the second derivative."
 _CALLBACKS = ("io_callback", "pure_callback")
 
 
@@ -41,22 +43,23 @@ def errors(loss: Loss) -> tuple[list[Finding], list[Any]]:
     except Exception:
         if not (spent := {g: text for g, text in loss.rewriter.raised.items() if g.is_spent}):
             raise
-        return failed_checks(Execution(loss.gradient, loss.operands), spent), [np.nan]
+        return failed_checks(Execution(loss.gradient, loss.operands), spent), [np.nan] * loss.count
 
 
 def _errors(loss: Loss) -> tuple[list[Finding], list[Any]]:
     program, log = loss.gradient.program, loss.rewriter.raised
     execution = Execution(loss.gradient, loss.operands)
-    value = execution[program.outputs[0]]
+    values = [execution[node] for node in program.outputs[: loss.count]]
     # Past a failed check there is no gradient. It is consulted only for want of another clue.
     if failing(program, log):
-        found = _faults(loss, execution, program.outputs[:1])
+        found = _faults(loss, execution, program.outputs[: loss.count])
         if found[0].kind != "failed_check":
-            return found, [value]
+            return found, values
     execution.finish()
     results = [execution[node] for node in program.outputs]
     found = _faults(loss, execution, program.outputs)
-    if not Report(found).ok:
+    is_meant = loss.mode == "step" and not all(map(is_finite, results))
+    if not Report(found).ok or is_meant:
         return found, results
     del execution
     log.clear()
@@ -66,37 +69,62 @@ def _errors(loss: Loss) -> tuple[list[Finding], list[Any]]:
         return found, results
     loss.fails_only_compiled = True
     found = _faults(loss, Execution(loss.gradient, loss.operands, fused=True), program.outputs)
-    leaves = tuple(compress(compress(loss.paths, loss.moving), bad[1:]))
-    return [*found, COMPILED.finding(leaves=leaves)] if Report(found).ok else found, results
+    lost = _spoiling(loss, COMPILED.finding(), list(compress(loss.labels, bad)))
+    return [*found, lost] if Report(found).ok else found, results
+
+
+def _spoiling(loss: Loss, found: Finding, labels: Sequence[str | None]) -> Finding:
+    paths = tuple(dict.fromkeys(filter(None, labels)))
+    return dataclasses.replace(found, **{"leaves" if loss.is_scalar else "outputs": paths})  # type: ignore[arg-type]
 
 
 def _faults(loss: Loss, execution: Execution, outputs: Sequence[Node]) -> list[Finding]:
-    is_bad = not all(is_finite(execution[node]) for node in outputs)
+    starts = [list(_bad_entries(execution, node)) for node in outputs]
+    if loss.mode == "step":
+        starts = [list(itertools.filterfalse(_is_passed_on, entries)) for entries in starts]
     checks = failed_checks(execution, loss.rewriter.raised)
     search = _Search(loss)
-    failed = {(f.file, f.line) for f in checks} | _filling_lines(execution, outputs[0])
+    failed = {(f.file, f.line) for f in checks} | _filling_lines(starts[: loss.count])
     for stall in stalls(execution, execution.done(), failed):
         search.add_stall(stall)
-    if not is_bad and not checks:
+    if not any(starts) and not checks:
         return list(map(as_warning, search.found.values()))
-    spoilt: dict[Hashable, list[str]] = defaultdict(list)
-    for name, node in zip([None, *compress(loss.paths, loss.moving)], outputs, strict=False):
-        pending, faults = deque(_bad_entries(execution, node)), set()
+    spoilt: dict[Hashable, list[str | None]] = defaultdict(list)
+    second = loss.count + sum(loss.moving) if loss.mode == "hessian" else len(starts)
+    for i, (name, entries) in enumerate(zip(loss.labels, starts, strict=False)):
+        pending, faults, known = deque(entries), set(), set(search.found)
         for _ in range(_TRAILS):
             if pending:
-                fault, forks = search.follow(pending.popleft(), in_value=name is None)
+                fault, forks = search.follow(pending.popleft(), in_value=i < loss.count)
                 faults.add(fault)
                 pending += forks
         for fault in faults:
-            spoilt[fault] += [name] if name else []
-    found = [dataclasses.replace(f, leaves=tuple(spoilt[key])) for key, f in search.found.items()]
+            spoilt[fault].append(name)
+            if i >= second and fault not in known:
+                search.found[fault] = noting(search.found[fault], _SECOND_ORDER)
+    found = [_spoiling(loss, f, spoilt[key]) for key, f in search.found.items()]
     # A callback that raised has answered with NaN.
     return [f for f in found if not checks or f.operation not in _CALLBACKS] + checks
 
 
-def _filling_lines(execution: Execution, value: Node) -> set[tuple[Any, ...]]:
+def _is_passed_on(entry: Entry) -> bool:
+    """Whether a bad entry was given or written out, and no arithmetic has made use of it."""
+    *links, origin = trail(entry, bad_source)
+    shifts = (P.add, P.sub, P.neg, P.reduce_max, P.reduce_min) * (entry.grade == INF)
+    if origin.is_computed or not all(
+        link.grade == entry.grade
+        and (link.record.moves or link.record.picks or link.primitive in shifts)
+        for link in links
+    ):
+        return False
+    # A library fills in a NaN where it has failed.
+    is_filled = origin.is_constant and entry.grade == NAN and links
+    return not is_filled or all(is_users_filler(link) for link in links[-1:])
+
+
+def _filling_lines(values: Sequence[Sequence[Entry]]) -> set[tuple[Any, ...]]:
     """The lines that gave the value a constant NaN or infinity, as a solver does if it fails."""
-    paths = (list(trail(entry, bad_source)) for entry in _bad_entries(execution, value))
+    paths = (list(trail(entry, bad_source)) for entries in values for entry in entries)
     readers = (path[-2] for path in paths if path[1:] and path[-1].is_constant)
     return {line[:2] for x in readers if (line := locate(x.step, x.scope)) is not None}
 

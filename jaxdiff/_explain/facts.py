@@ -7,12 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxdiff._core.compat import P
-from jaxdiff._core.ir import Scope, Step
+from jaxdiff._core.ir import Step
 from jaxdiff._core.primitives import Kind
-from jaxdiff._explain import names
-
-# `abs(x) < c` stands for `x == 0` up to this c.
-_NARROW = 1e-3
 
 
 class Value(NamedTuple):
@@ -20,14 +16,11 @@ class Value(NamedTuple):
 
     array: Any
     moving: bool = False  # It may depend on a differentiated argument.
-    magnitude: bool = False  # It is never negative.
     root: Any = None  # The array of which it holds the squares, or the largest of several.
     conjugate: Any = None  # The array of which it is the conjugate.
-    point: bool | None = None  # What this condition is at a single point, and nowhere near.
-    constant: float | None = None
 
 
-def described(step: Step, scope: Scope, operands: Sequence[Value], array: Any) -> Value:
+def described(step: Step, operands: Sequence[Value], array: Any) -> Value:
     """What follows about a step's result from what is known of its operands."""
     primitive = step.primitive
     value = Value(array, primitive is not P.stop_gradient and any(x.moving for x in operands))
@@ -38,29 +31,11 @@ def described(step: Step, scope: Scope, operands: Sequence[Value], array: Any) -
         root = x.root if primitive in (P.real, P.convert_element_type) else None
         return x._replace(array=array, root=root, conjugate=None)
     if squares(step, operands):
-        return value._replace(magnitude=True, root=x.array)
+        return value._replace(root=x.array)
     if primitive is P.add and x.root is not None and y.root is not None:
-        return value._replace(magnitude=True, root=_larger(x.root, y.root))
-    if primitive is P.abs or (primitive in (P.reduce_sum, P.reduce_max, P.sqrt) and x.magnitude):
-        return value._replace(magnitude=True)
+        return value._replace(root=_larger(x.root, y.root))
     if primitive is P.conj:
         return value._replace(conjugate=x.array)
-    if primitive is P.not_ and x.point is not None:
-        return value._replace(point=not x.point)
-    if primitive in (P.and_, P.or_, P.reduce_and, P.reduce_or):
-        points = [v.point for v in operands if v.point is not None]
-        return value._replace(point=points[0] if len(set(points)) == 1 else None)
-    if primitive in (P.eq, P.ne, P.lt, P.le, P.gt, P.ge) and value.moving:
-        if not step.operands[0].is_inexact or names.is_own(step, scope):
-            return value
-        if primitive in (P.eq, P.ne):
-            return value._replace(point=primitive is P.eq)
-        for small, bound, below in (
-            (x, y, primitive in (P.lt, P.le)),
-            (y, x, primitive in (P.gt, P.ge)),
-        ):
-            if small.magnitude and bound.constant is not None and 0 <= bound.constant <= _NARROW:
-                return value._replace(point=below)
     return value
 
 

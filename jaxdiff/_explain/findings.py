@@ -28,6 +28,7 @@ KINDS: dict[str, Severity] = {
     "split_cluster": "warning",
     "stalled_solver": "warning",
     "point_patch": "warning",
+    "wrong_gradient": "warning",
 }
 
 
@@ -36,6 +37,8 @@ class GradientError(ReportError):
 
     Attributes:
         report: The `Report` with every finding.
+        step: From `watch`, how many calls came before the bad one. Otherwise `None`.
+        inputs: From `watch`, the `(args, kwargs)` of that call as they were before it.
 
     Examples:
         >>> try:
@@ -44,6 +47,20 @@ class GradientError(ReportError):
         ...     print(error.report.findings[0].kind)
         norm_at_zero
     """
+
+    def __init__(self, report: Report, step: int | None = None, inputs: Any = None) -> None:
+        super().__init__(report)
+        self.step, self.inputs = step, inputs
+
+    def __str__(self) -> str:
+        if self.step is None:
+            return super().__str__()
+        paths = ", ".join(dict.fromkeys(f.path for f in self.report.findings if f.path))
+        origin = f"It came in with {paths}" if paths else "It did not come in with the arguments"
+        return (
+            f"step {self.step} has a new NaN or infinity in its outputs. {origin}. The error's "
+            f"`inputs` are those of that step, intact.\n\n{self.report}"
+        )
 
 
 class GradientReport(Report):

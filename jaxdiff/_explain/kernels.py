@@ -13,8 +13,10 @@ import numpy as np
 
 from jaxdiff._core import compat
 from jaxdiff._core.compat import P
-from jaxdiff._core.ir import Node, Step, bind
+from jaxdiff._core.ir import Node, Step, bind, made_by
 from jaxdiff._core.primitives import Kind
+from jaxdiff._explain import names
+from jaxdiff._safe import values
 
 Kernel = Callable[..., Sequence[Any]]
 
@@ -54,6 +56,8 @@ def apply(step: Step, operands: Sequence[Any]) -> Sequence[Any]:
 
 
 def by_xla(step: Step, *operands: Any) -> list[Any]:
+    if _is_masking(step):
+        return list(map(on_host, step.results, values.apply(step, jax.device_put(operands))))
     if "alone" not in step.memo:
         is_simple = is_small(step) and step.record.kind is not Kind.OPAQUE and not step.control
         step.memo["alone"] = compat.compiled_alone(step.eqn) if is_simple else None
@@ -67,10 +71,25 @@ def by_xla(step: Step, *operands: Any) -> list[Any]:
     return list(map(on_host, step.results, results))
 
 
+def _is_masking(step: Step) -> bool:
+    """Whether XLA makes a select of a product with a boolean, even in an eager call."""
+    if "is masking" not in step.memo:
+        casts = (
+            made_by(x, P.convert_element_type) for x in step.operands if step.primitive is P.mul
+        )
+        step.memo["is masking"] = not compat.is_backward(step.source_info) and any(
+            cast.operands[0].aval.dtype == bool
+            and (names.call_site(cast, None) == names.call_site(step, None) or names.is_safe(step))
+            for cast in filter(None, casts)
+        )
+    return step.memo["is masking"]
+
+
 def kernel(step: Step) -> Kernel | None:
     """A function from a step's operands, which must be on the host, to its results."""
     if "kernel" not in step.memo:
         fits = is_small(step) and all(map(has_numpy_type, (*step.operands, *step.results)))
+        fits = fits and not _is_masking(step)
         step.memo["kernel"] = (_moving(step) or _computing(step)) if fits else None
     return step.memo["kernel"]
 

@@ -11,11 +11,10 @@ import numpy as np
 from jax import lax
 
 from jaxdiff._core import control
-from jaxdiff._core.compat import P
 from jaxdiff._core.custom import Custom
-from jaxdiff._core.ir import Program, Scope, Step, all_steps, bind, evaluate, is_inexact, size
+from jaxdiff._core.ir import Program, Scope, Step, bind, evaluate, size
 from jaxdiff._core.source import locate
-from jaxdiff._explain import checks, names
+from jaxdiff._explain import checks
 from jaxdiff._explain.checks import Check
 from jaxdiff._explain.facts import Value, described
 from jaxdiff._explain.interpreter import LONG, can_enter, runner
@@ -26,12 +25,10 @@ from jaxdiff._explain.loss import Loss
 class Probing(NamedTuple):
     """What one run records and disturbs. A clock ticks at every check and every iteration."""
 
-    start: Any = 0  # Each check records its first visit with a flag from this tick on,
-    force: Any = 0  # or if this is set, its first visit.
+    start: Any = 0  # Each check records its first visit with a flag from this tick on.
     group: Any = -1  # The checks of this line are disturbed, at their flags
     tick: Any = FOREVER  # up to this tick,
     stop: Any = FOREVER  # and at this tick, up to this flat index.
-    only: Any = 0  # If set, nothing before that one entry is disturbed.
     fuel: Any = FOREVER  # A disturbed `while_loop` might never end, so it ends at this tick.
 
 
@@ -83,7 +80,7 @@ class Monitor:
         return monitor if monitor.sites else None
 
     def __call__(self, operands: list[Any], probing: Probing) -> tuple[Any, int, Visits]:
-        """The value, the last tick, and the record of each site that has one."""
+        """The values, the last tick, and the record of each site that has one."""
         value, ticks, records = jax.device_get(self._compute(operands, np.array(probing, np.int32)))
         return value, int(ticks), {i: r for i, r in records.items() if r.tick != FOREVER}
 
@@ -93,10 +90,10 @@ class Monitor:
         self._tick: Any = jnp.int32(0)
         self._rows: tuple[Any, ...] = ()
         self._records: Visits = {}
-        values = list(map(Value, operands, self._loss.moving))
+        moving = [m or not self._loss.has_derivative for m in self._loss.moving]
         try:
-            (value,) = self._run(self._loss.forward, values)
-            return value.array, self._tick, self._records
+            values = self._run(self._loss.forward, list(map(Value, operands, moving)))
+            return [x.array for x in values], self._tick, self._records
         finally:  # These hold tracers, which must not outlive the trace.
             self._probing, self._tick, self._records = Probing(), None, {}
 
@@ -120,7 +117,7 @@ class Monitor:
         with _lenient():
             if (found := checks.check(step, scope, operands, results)) is not None:
                 results = self._visit(found, step, scope) or results
-            return [described(step, scope, operands, x) for x in results]
+            return [described(step, operands, x) for x in results]
 
     def _visit(self, found: Check, step: Step, scope: Scope) -> list[Any]:
         """Visits a check, and returns the disturbed results if there can be any."""
@@ -134,16 +131,14 @@ class Monitor:
             self.sites.append(Site(found.kind, step, scope, group))
             return []
         probing, flags, tick = self._probing, found.flags, self._tick
-        seen = (tick >= probing.start) & (flags.any() | (probing.force == 1))
+        seen = (tick >= probing.start) & flags.any()
         evidence = tuple(jnp.broadcast_to(x, flags.shape) for x in found.evidence)
         record = Visit(jnp.where(seen, tick, FOREVER), self._rows, flags, evidence)
         self._records[len(self.sites)] = record
         self.sites.append(Site(found.kind, step, scope, group))
         self._tick = tick + 1
         flat = jnp.arange(flags.size, dtype=jnp.int32).reshape(flags.shape)
-        now = tick == probing.tick
-        earlier = (tick < probing.tick) | (now & (flat < probing.stop))
-        chosen = (now & (flat == probing.stop)) | (earlier & (probing.only == 0))
+        chosen = (tick < probing.tick) | ((tick == probing.tick) & (flat <= probing.stop))
         return found.disturb(flags & chosen & (probing.group == group))
 
     def _staged(self, scope: Scope, like: Sequence[Value], row: bool) -> tuple[Any, Visits]:
@@ -217,17 +212,7 @@ class Monitor:
         taken = [functools.partial(branch, run) for run, _ in staged]
         self._tick, records, results = lax.switch(index.array, taken)
         self._records.update(records)
-        if index.point is None or len(branches) != 2 or names.is_own(step, scope):
-            return results
-        narrow = branches[index.point].program
-        # The branch is about to run where the user's code would not run it.
-        if any(s.primitive is P.while_ or s.record.calls_host for s in all_steps(narrow)):
-            return results
-        if not any(map(is_inexact, results)):
-            return results
-        patches = evaluate(narrow, arrays)
-        with _lenient():
-            return self._visit(checks.patch(index, results, patches, ()), step, scope) or results
+        return results
 
 
 def _traced(fun: Callable[..., Any], *like: Any) -> Callable[..., Any]:
@@ -237,11 +222,7 @@ def _traced(fun: Callable[..., Any], *like: Any) -> Callable[..., Any]:
 
 
 def _value(x: Any) -> Value:
-    if isinstance(x, Value):
-        return x
-    known = not isinstance(x, jax.core.Tracer) and np.ndim(x) == 0
-    real = known and jnp.issubdtype(jax.typeof(x).dtype, jnp.floating)
-    return Value(x, constant=float(x) if real else None)
+    return x if isinstance(x, Value) else Value(x)
 
 
 def _earliest(old: Visits, new: Visits) -> Visits:

@@ -23,6 +23,7 @@ from jaxdiff._core.source import (
 )
 
 _PACKAGE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
+_SAFE = os.path.join(_PACKAGE, "_safe")
 
 # These only carry the user's code, as `jax.jit` does.
 _CARRIERS = ("_explain", "_core", "_placement", "_rule", "_safe")
@@ -31,6 +32,24 @@ _CARRIERS = ("_explain", "_core", "_placement", "_rule", "_safe")
 def functions(step: Step, scope: Scope | None) -> set[str]:
     """The bare names of the library functions that the step lies in."""
     return {code.co_name for code in library_calls(step, scope)}
+
+
+def is_by_safe(step: Step) -> bool:
+    """Whether `safe` has added the step, and has not just copied one of the user's."""
+    return any(code.co_filename.startswith(_SAFE) for code in library_calls(step, None))
+
+
+def is_direct(step: Step, scope: Scope | None, function: str) -> bool:
+    """Whether the user's own call of a library function has made the step."""
+    is_ours = any(code.co_filename.startswith(_PACKAGE) for code in library_calls(step, scope))
+    return function in functions(step, scope) and not is_ours and called(step, scope) is None
+
+
+def is_safe(step: Step) -> bool:
+    """Whether the step lies in a function that `safe` has repaired."""
+    traceback = step.source_info.traceback
+    codes = () if traceback is None else traceback.raw_frames()[0]
+    return any(code.co_filename.startswith(_SAFE) for code in codes)
 
 
 def is_own(step: Step, scope: Scope | None) -> bool:
@@ -69,7 +88,10 @@ def call_site(step: Step, scope: Scope | None) -> Any:
 def is_alias(function: str, primitive: str) -> bool:
     """Whether a function's name says no more than that of its primitive."""
     name = function.rpartition(".")[2]
-    return name in compat.OPERATORS or name.replace("arc", "a") == primitive
+    return (
+        name in compat.OPERATORS
+        or name.replace("arc", "a").replace("where", "select_n") == primitive
+    )
 
 
 def place(step: Step | None, scope: Scope | None) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Tries `safe` on the input, and recommends it where it gives the right gradient."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any
@@ -8,14 +9,14 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdiff._core.ir import size
+from jaxdiff._core import compat
+from jaxdiff._core.ir import all_steps, size
 from jaxdiff._core.report import Finding
 from jaxdiff._explain.discards import as_discarded
 from jaxdiff._explain.execution import is_finite
 from jaxdiff._explain.guards import failing
 from jaxdiff._explain.interpreter import compiled, runner
 from jaxdiff._explain.loss import Loss
-from jaxdiff._safe import safe
 
 # In steps. Trying `safe` takes longer than all the rest, and yields only a hint.
 _TRIED_UP_TO = 10_000
@@ -24,32 +25,49 @@ _PATCHED = (
     "The function is patched at this one point, so jaxdiff.safe or a second `where` would give a "
     "finite wrong gradient. Use a Taylor series near it, or a rule from jaxdiff.custom_vjp."
 )
+_AT_A_POINT = (
+    "Give the guarded branch the formula's Taylor series, and keep the operand from the formula "
+    "with a second jnp.where. That alone would leave this point the slope of the branch."
+)
 # If `safe` repairs one of these, the bad value never reached the result.
 _BAD_VALUES = ("division_by_zero", "domain_error", "empty_mask", "nonfinite_input", "out_of_range")
 
 
-def with_remedy(loss: Loss, findings: list[Finding], gradients: Sequence[Any]) -> list[Finding]:
-    """The findings, with hints that say what `safe` does for each error and each point patch."""
-    patch = next((found for found in findings if found.kind == "point_patch"), None)
-    if not any(map(_may_help, findings)):
+def with_remedy(loss: Loss, findings: list[Finding], results: Sequence[Any]) -> list[Finding]:
+    """The findings, with hints that say what `safe` does for each error and each wrong gradient."""
+    # Without a derivative of its own, the function is one that may take some.
+    steps = () if loss.has_derivative else all_steps(loss.source)
+    can_help = loss.has_derivative or any(compat.is_derived(s.source_info) for s in steps)
+    if not can_help or not any(map(_may_help, findings)):
         return findings
-    repaired, jumping = _try_safe(loss, gradients)
+    repaired, jumping = _try_safe(loss, results)
     by_safe = _REPAIRS.format("fun, has_aux=True" if loss.has_aux else "fun")
+    by_safe = by_safe if loss.has_derivative else _REPAIRS.format("loss")
+
+    @functools.cache
+    def spoilt_nearby() -> set[Any]:
+        with loss.rewriter.pretence():
+            nearby = runner(loss.gradient.program)(*_nearby(loss, 0.25))
+        return {label for label, x in zip(loss.labels, nearby, strict=True) if not is_finite(x)}
+
+    def is_point(found: Finding) -> bool:
+        return not loss.has_derivative or spoilt_nearby().isdisjoint(found.leaves + found.outputs)
 
     def advised(found: Finding) -> Finding:
         if not _may_help(found):
             return found
-        is_repaired = bool(repaired) and repaired.issuperset(found.leaves)
+        spoilt = (*found.leaves, *found.outputs)
+        is_repaired = bool(repaired) and repaired.issuperset(spoilt)
         # An entry that a clip or a zero holds still is singular nearby too. A limit is not.
-        is_held = found.kind == "singular_point" and is_repaired and _fails_nearby(loss, found)
+        is_held = found.kind == "singular_point" and is_repaired and not is_point(found)
         if is_repaired and (is_held or found.kind in _BAD_VALUES):
             found = as_discarded(found, "")
-        if found.kind == "discarded_branch" and patch and found.function == patch.function:
-            found = dataclasses.replace(found, hint=patch.hint)  # A second `where` would be wrong.
-        if not jumping.isdisjoint(found.leaves):
+        if found.kind == "discarded_branch" and loss.has_derivative and is_point(found):
+            found = dataclasses.replace(found, hint=_AT_A_POINT)
+        if not jumping.isdisjoint(spoilt):
             is_guard = found.kind == "discarded_branch"
             return dataclasses.replace(found, hint=_PATCHED) if is_guard else found
-        if not is_repaired or (jumping and found.kind == "point_patch"):
+        if not is_repaired or (jumping and found.severity == "warning"):
             return found
         by_hand = found.hint[0].lower() + found.hint[1:]
         return dataclasses.replace(found, hint=f"{by_safe} Or {by_hand}")
@@ -59,14 +77,7 @@ def with_remedy(loss: Loss, findings: list[Finding], gradients: Sequence[Any]) -
 
 def _may_help(found: Finding) -> bool:
     is_error = found.severity == "error" and found.kind != "failed_check"
-    return is_error or found.kind == "point_patch"
-
-
-def _fails_nearby(loss: Loss, found: Finding) -> bool:
-    with loss.rewriter.pretence():
-        _, *gradients = runner(loss.gradient.program)(*_nearby(loss, 0.25))
-    pairs = zip(compress(loss.paths, loss.moving), gradients, strict=True)
-    return not all(is_finite(gradient) for path, gradient in pairs if path in found.leaves)
+    return is_error or found.kind in ("point_patch", "wrong_gradient")
 
 
 def _nearby(loss: Loss, factor: float) -> list[Any]:
@@ -76,35 +87,33 @@ def _nearby(loss: Loss, factor: float) -> list[Any]:
     return loss.moved([size * rng.uniform(0.5, 1, shape) for size, shape in sizes])
 
 
-def _try_safe(loss: Loss, gradients: Sequence[Any]) -> tuple[set[str], set[str]]:
-    """The leaves that are finite with `safe`, if it changes any; and those of them that jump."""
+def _try_safe(loss: Loss, results: Sequence[Any]) -> tuple[set[Any], set[Any]]:
+    """The outputs that are finite with `safe`, if it changes any; and those of them that jump."""
     if size(loss.forward.program) > _TRIED_UP_TO:
         return set(), set()
     try:
-        repaired = loss.differentiated(safe(loss))
+        repaired = loss.with_safe()
+        program, log = repaired.gradient.program, repaired.rewriter.raised
         # Rounding alone can step off a singularity, so it runs in the way that failed.
-        run = (compiled if loss.fails_only_compiled else runner)(repaired.program)
-        loss.rewriter.raised.clear()
-        results = run(*loss.operands)
-        value, *finite = map(is_finite, results)
-        if not value or not any(finite) or failing(repaired.program, loss.rewriter.raised):
+        run = (compiled if loss.fails_only_compiled else runner)(program)
+        log.clear()
+        new = run(*repaired.operands)
+        if failing(program, log) or (loss.is_scalar and not is_finite(new[0])):
             return set(), set()
-        jumps = _jumps(loss, run, results[1:])
+        jumps = _jumps(loss, run, new) if loss.has_derivative else []
     except Exception:  # Whatever stops `safe` makes it no remedy, and leaves the diagnosis true.
         return set(), set()
-    paths = list(compress(loss.paths, loss.moving))
-    pairs = zip(results[1:], gradients, strict=False)
-    changes = not gradients or not all(
-        np.allclose(new, old, rtol=1e-4, atol=0) for new, old in pairs
-    )
-    return set(compress(paths, finite) if changes else ()), set(compress(paths, jumps))
+    pairs = zip(new, results, strict=False)
+    is_same = len(new) == len(results) and all(np.allclose(a, b, 1e-4, 0) for a, b in pairs)
+    bad = {label for label, x in zip(loss.labels, new, strict=True) if not is_finite(x)}
+    return set() if is_same else set(loss.labels) - bad, set(compress(loss.labels, jumps)) - {None}
 
 
 def _jumps(loss: Loss, run: Callable[..., Any], gradients: Sequence[Any]) -> list[bool]:
-    """For each gradient, whether it tends to one limit from both sides, but has another value."""
+    """For each output, whether it tends to one limit from both sides, but has another value."""
 
     def gaps(factor: float) -> list[np.ndarray]:
-        _, *nearby = run(*_nearby(loss, factor))
+        nearby = run(*_nearby(loss, factor))
         return [np.asarray(a) - np.asarray(b) for a, b in zip(nearby, gradients, strict=True)]
 
     with loss.rewriter.pretence(), np.errstate(invalid="ignore", over="ignore"):

@@ -2,7 +2,6 @@
 
 import bisect
 from collections.abc import Iterator
-from itertools import compress
 from typing import Any
 
 import jax
@@ -18,11 +17,6 @@ from jaxdiff._explain.loss import Loss
 from jaxdiff._explain.monitor import Monitor, Probing, Site, Visit, Visits
 from jaxdiff._explain.sources import unravel
 
-# A patch that is right at so many visits, and at so many entries of each, is left in peace.
-_PATCH_VISITS = 8
-_PATCH_ENTRIES = 8
-_STEPS = (3e-2, 1e-3, 3e-5, 1e-6)
-
 
 def warnings(loss: Loss) -> list[Finding]:
     """The operations that make a finite value or its gradient suspect, in program order."""
@@ -33,7 +27,7 @@ def warnings(loss: Loss) -> list[Finding]:
 class _Experiments:
     def __init__(self, loss: Loss, monitor: Monitor) -> None:
         self._loss, self._monitor = loss, monitor
-        self._value, self._ticks, self._records = monitor(loss.operands, Probing())
+        self._values, self._ticks, self._records = monitor(loss.operands, Probing())
         self._unused = set(loss.rewriter.raised)  # Checks that fail where nothing reads them.
         self._fuel = min(2 * self._ticks + 1000, FOREVER)
 
@@ -41,40 +35,37 @@ class _Experiments:
         flagged = sorted(self._records, key=lambda i: self._records[i].tick)
         groups = {self._monitor.sites[i].group: self._monitor.sites[i].kind for i in flagged}
         for group, kind in groups.items():
-            if self._matters(kind, Probing(group=group)):
-                found = self._patch(group) if kind == "point_patch" else self._first(kind, group)
-                if found is not None:
-                    yield found
+            applies = self._loss.has_derivative or kind != "near_tie"
+            if applies and self._matters(kind, Probing(group=group)):
+                yield self._first(kind, group)
 
     def _matters(self, kind: str, probing: Probing) -> bool:
-        """Whether disturbing the flagged entries changes the value. Masked ones do not."""
-        value = self._run(self._loss.operands, probing)[0]
+        """Whether disturbing the flagged entries changes a value. Masked ones do not."""
         # Vectors of zero weight still move the last digits, since that zero is only rounding.
-        spectral = kind in ("near_tie", "split_cluster")
-        slack = 64 * float(jnp.finfo(value.dtype).eps) * abs(float(self._value)) * spectral
-        return not abs(float(value) - float(self._value)) <= slack
+        slack = 64 * (kind in ("near_tie", "split_cluster"))
+        return not all(
+            np.all(abs(new - old) <= slack * jnp.finfo(old.dtype).eps * abs(old).max(initial=0))
+            for new, old in zip(self._run(probing)[0], self._values, strict=True)
+        )
 
-    def _run(self, operands: list[Any], probing: Probing) -> tuple[Any, int, Visits]:
+    def _run(self, probing: Probing) -> tuple[Any, int, Visits]:
         rewriter = self._loss.rewriter
         rewriter.raised.clear()
         try:
             with rewriter.pretence():
-                result = self._monitor(operands, probing._replace(fuel=self._fuel))
+                result = self._monitor(self._loss.operands, probing._replace(fuel=self._fuel))
         except (jax.errors.JaxRuntimeError, ValueError):  # Something that has no guard.
             result = None
         if result is None or not self._unused.issuperset(rewriter.raised):
-            return np.full_like(self._value, np.nan), 0, {}  # A check refused the change.
+            return [np.nan] * len(self._values), 0, {}  # A check refused the change.
         return result
 
-    def _visit(
-        self, group: int, probing: Probing, operands: Any = None
-    ) -> tuple[Site, Visit] | None:
-        records = self._run(operands or self._loss.operands, probing)[2]
-        visits = [(self._monitor.sites[i], r) for i, r in records.items()]
+    def _visit(self, group: int, probing: Probing) -> tuple[Site, Visit] | None:
+        visits = [(self._monitor.sites[i], r) for i, r in self._run(probing)[2].items()]
         visits = [visit for visit in visits if visit[0].group == group]
         return min(visits, key=lambda visit: visit[1].tick, default=None)
 
-    def _first(self, kind: str, group: int) -> Finding | None:
+    def _first(self, kind: str, group: int) -> Finding:
         """Finds the first flagged entry that matters, by bisection on the visit and the entry."""
         visit = self._visit(group, Probing())
         assert visit is not None
@@ -99,64 +90,6 @@ class _Experiments:
         shown = evidence[: 1 if kind == "clamped_index" else 2]
         return _finding(site, record, at, _cause(site, evidence), shown)
 
-    def _patch(self, group: int) -> Finding | None:
-        start = 0
-        for _ in range(_PATCH_VISITS):
-            if (visit := self._visit(group, Probing(start=start))) is None:
-                break
-            site, record = visit
-            tick = int(record.tick)
-            slopes = self._missing_slopes(group, record)
-            for flat in np.flatnonzero(slopes)[:_PATCH_ENTRIES]:
-                if self._matters(site.kind, Probing(group=group, tick=tick, stop=flat, only=1)):
-                    return _finding(site, record, unravel(flat, slopes), _PATCH, ())
-            start = tick + 1
-        return None
-
-    def _missing_slopes(self, group: int, record: Visit) -> np.ndarray:
-        """Where the branch taken nearby leaves the patch linearly, so that their slopes differ.
-
-        A kink or a jump has no slope to miss: a safe norm and a safe division both pass.
-        """
-        missing = np.zeros(record.flags.shape, bool)
-        noise = 64 * float(jnp.finfo(record.evidence[0].dtype).eps)
-        for step in _STEPS:
-            errors, floor = [], 0.0
-            for multiple in (-2, -1, 1, 2):
-                probing = Probing(start=record.tick, force=1)
-                visit = self._visit(group, probing, self._moved(multiple * step))
-                if visit is None or visit[1].flags.shape != missing.shape:
-                    return missing
-                errors.append(visit[1].evidence[0].astype(complex) / multiple)
-                floor = np.fmax(floor, noise * visit[1].evidence[1].astype(float))
-            slopes = np.stack(errors)
-            # One side may lie outside the function's domain.
-            for side, other in ((slice(0, 2), slice(2, 4)), (slice(2, 4), slice(0, 2))):
-                slopes[side] = np.where(np.isnan(slopes[side]).all(0), slopes[other], slopes[side])
-            with np.errstate(invalid="ignore"):
-                mean = slopes.mean(0)
-                missing |= (np.abs(slopes - mean) <= 0.15 * np.abs(mean)).all(0) & (
-                    abs(mean) > floor
-                )
-        return missing & record.flags
-
-    def _moved(self, step: float) -> list[Any]:
-        """The operands, a step along a direction that is the same on every call."""
-        rng = np.random.default_rng(0)
-        points = map(np.asarray, compress(self._loss.operands, self._loss.moving))
-        return self._loss.moved(
-            [step * rng.uniform(0.5, 1.5, x.shape) * np.where(x == 0, 1, np.abs(x)) for x in points]
-        )
-
-
-_PATCH = Cause(
-    "point_patch",
-    "a branch is taken only at this single point, and its slope is not the slope of the function "
-    "around it.",
-    "Give the branch the right slope with a Taylor series, as in jnp.where(x == 0, 1 + x / 2, ...) "
-    "for expm1(x) / x, or write a rule with jaxdiff.custom_vjp.",
-)
-
 
 def _cause(site: Site, evidence: tuple[Any, ...]) -> Cause:
     shown = [number(x) for x in evidence]
@@ -167,13 +100,6 @@ def _cause(site: Site, evidence: tuple[Any, ...]) -> Cause:
             "uses another entry, and the gradient may not even match that."
         )
         return Cause(site.kind, message, causes.INDEX_HINT)
-    if site.step.primitive is P.div:
-        message = (
-            f"the derivative of a division squares the divisor {shown[0]}, which overflows, so the "
-            "divisor gets a zero gradient."
-        )
-        hint = "Use jaxdiff.divide or jaxdiff.normalize, which never form the square."
-        return Cause(site.kind, message, hint)
     if site.kind == "norm_overflow":
         message = (
             f"a sum of squares overflows (the largest entry is {shown[0]}), so what is divided by "

@@ -12,7 +12,6 @@ from jax import lax
 from jax.experimental import io_callback
 
 import jaxdiff as jd
-from jaxdiff._explain import remedy
 
 X = np.array([4.0, -1, 9])
 
@@ -110,9 +109,8 @@ def test_at_a_point_patch_safe_is_recommended_and_a_second_where_is_not():
     def loss(x):
         return jnp.where(x == 0, 1.0, jnp.expm1(x) / x)
 
-    error, warning = jd.explain(loss)(0.0).findings
-    assert (error.kind, warning.kind) == ("discarded_branch", "point_patch")
-    assert error.hint == warning.hint and error.hint.startswith("jaxdiff.safe repairs it")
+    (error,) = jd.explain(loss)(0.0).findings
+    assert error.kind == "discarded_branch" and error.hint.startswith("jaxdiff.safe repairs it")
     assert "Taylor" in error.hint and "jnp.where(mask" not in error.hint
     assert jax.grad(jd.safe(loss))(0.0) == pytest.approx(0.5)
     assert jd.explain(jd.safe(loss))(0.0).findings == ()
@@ -180,11 +178,11 @@ def test_safe_is_not_advised_where_it_would_follow_a_patch(monkeypatch):
         return jnp.nan_to_num(jnp.expm1(x) / x, nan=1.0)
 
     def following_the_patch(_):
-        return lambda x: jnp.where(x == 0, 1.0, loss(jnp.where(x == 0, 1.0, x)))
+        return lambda x: [jnp.where(x == 0, 1.0, loss(jnp.where(x == 0, 1.0, x)))]
 
     (finding,) = jd.explain(loss)(0.0).findings
     assert "safe repairs it" in finding.hint and "Taylor" in finding.hint
-    monkeypatch.setattr(remedy, "safe", following_the_patch)
+    monkeypatch.setattr("jaxdiff._explain.loss.safe", following_the_patch)
     (finding,) = jd.explain(loss)(0.0).findings
     assert "patched at this one point" in finding.hint
 

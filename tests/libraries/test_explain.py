@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import lineax
 import mujoco
 import numpy as np
+import optax
 import optimistix
 import pytest
 from flax import nnx
@@ -194,3 +195,53 @@ def test_a_rigid_body_with_a_bad_torque():
     (finding,) = findings(loss, np.ones(1))
     assert finding.kind == "domain_error"
     assert (finding.source, finding.iteration) == ("torque = jnp.log(gain * drive)", (1,))
+
+
+def test_forward_mode():
+    def field(t, y, p):
+        return jnp.sqrt(p[1] - 0.5) - y
+
+    def solution(p):
+        return solve(field, p, adjoint=diffrax.ForwardMode(), throw=False).ys
+
+    (finding,) = jd.explain(solution, mode="jvp")(P).findings
+    assert (finding.kind, finding.function) == ("singular_point", "field")
+
+
+def test_a_rigid_body_at_rest_has_a_wrong_gradient(without_safe):
+    body = '<body><joint type="ball"/><geom size=".1" contype="0" conaffinity="0"/></body>'
+    model = mjx.put_model(
+        mujoco.MjModel.from_xml_string(f"<mujoco><worldbody>{body}</worldbody></mujoco>")
+    )
+
+    def loss(spin):
+        return mjx.step(model, mjx.make_data(model).replace(qvel=spin)).qpos[1]
+
+    (finding,) = findings(loss, np.zeros(3))
+    assert (finding.kind, finding.function) == ("point_patch", "loss")
+    assert "mujoco's" in finding.message
+
+
+@pytest.mark.parametrize("donated", [(), (0, 1)])
+def test_watching_a_model_that_changes_itself(donated):
+    @nnx.jit(donate_argnums=donated)
+    def step(model, optimizer, x):
+        value, grads = nnx.value_and_grad(lambda model: (model(jnp.log(x)) ** 3).mean())(model)
+        optimizer.update(model, grads)
+        return value
+
+    rngs = nnx.Rngs(0)
+    layers = nnx.Linear(2, 2, rngs=rngs), nnx.Dropout(0.1, rngs=rngs), nnx.Linear(2, 2, rngs=rngs)
+    layers[2].kernel = layers[0].kernel
+    model = nnx.Sequential(*layers)
+    optimizer, step = nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param), jd.watch(step)
+    with pytest.raises(jd.GradientError) as caught:
+        for i in range(9):
+            step(model, optimizer, np.full((3, 2), 3.5 - i, "float32"))
+    (finding,) = caught.value.report.findings
+    assert (caught.value.step, finding.kind, finding.operands) == (4, "domain_error", (-0.5,))
+    assert any(path.startswith("model.layers") for path in finding.outputs)
+
+    model, optimizer, _ = caught.value.inputs[0]
+    assert optimizer.step[...] == 4 and model.layers[2].kernel is model.layers[0].kernel
+    assert np.isfinite(step(model, optimizer, np.ones((3, 2), "float32")))
