@@ -16,7 +16,7 @@ theme:
       scheme: slate
 nav:
   - Start here: index.md
-  - Tools: [safe.md, explain.md, plan.md, placement.md, libraries.md]
+  - Tools: [safe.md, explain.md, watch.md, plan.md, placement.md, libraries.md]
   - Operations: [norms.md, masks.md, linalg.md, rules.md]
   - Solvers: [optimize.md, fixed_point.md]
   - Running: [sharding.md, testing.md, doctor.md]

@@ -1,9 +1,9 @@
 # %% [markdown]
-# # From NaN to a fit
+# # A run that goes bad late
 #
 # Six microphones listen to a source that moves in a plane, and each reports its distance. We fit
-# the source's velocity at every step, and each microphone's gain. The model below has three faults
-# of kinds that are easy to write and hard to see. `jd.explain` finds all three.
+# the source's velocity at every step, and each microphone's gain, from a stream of noisy readings.
+# The run looks healthy for hundreds of steps. `jd.watch` and `jd.explain` find its three faults.
 #
 # The plots need the `notebooks` extra.
 
@@ -16,124 +16,139 @@ import optax
 
 import jaxdiff as jd
 
-STEPS = 60
-rng = np.random.default_rng(0)
+TIMES, STEPS = 60, 3000
 angles = np.linspace(0, 2 * np.pi, 6, endpoint=False)
 microphones = 6 * np.stack([np.cos(angles), np.sin(angles)], axis=1)
+t = np.linspace(0, 2 * np.pi, TIMES + 1)[1:]
+true_path = np.stack([3 * np.sin(t), 2 * np.sin(2 * t)], axis=1)
 true_gains = np.array([1.0, 1.1, 0.9, 1.05, 0.85, 1.2])
 
-t = np.linspace(0, 2 * np.pi, STEPS + 1)[1:]
-true_path = np.stack([3 * np.sin(t), 2 * np.sin(2 * t)], axis=1)
-ranges = true_gains * np.linalg.norm(true_path[:, None] - microphones, axis=-1)
-ranges += 0.02 * rng.normal(size=ranges.shape)
-ranges[rng.random(ranges.shape) < 0.1] = np.nan  # A tenth of the readings are lost.
 
-# The recorder numbers its channels from 1.
-data = jd.to_device({"microphones": microphones, "ranges": ranges, "channels": np.arange(1, 7)})
-start = {"velocities": jnp.zeros((STEPS, 2)), "gains": jnp.ones(6)}
+def readings(i, first_channel=1):
+    """The recorder numbers its channels from 1, and now and then loses a reading."""
+    ranges = true_gains * np.linalg.norm(true_path[:, None] - microphones, axis=-1)
+    ranges += 0.05 * np.random.default_rng(i).normal(size=ranges.shape)
+    if i % 300 == 293:
+        ranges[i % TIMES, 4] = np.nan
+    return {"ranges": ranges.astype("float32"), "channels": first_channel + np.arange(6)}
 
 
 # %% [markdown]
-# The loss masks the lost readings, and penalises the source's speed.
+# The loss masks lost readings, and the learning rate decays to zero.
 
 
 # %%
-def misfit(params, data):
-    gains = params["gains"][data["channels"]]
-
-    def step(position, row):
-        velocity, measured = row
-        position = position + velocity
-        squares = (gains * jd.norm(position - data["microphones"], axis=-1) - measured) ** 2
-        return position, jnp.where(jnp.isnan(measured), 0, squares).sum()
-
-    return jax.lax.scan(step, jnp.zeros(2), (params["velocities"], data["ranges"]))[1].mean()
+def loss(params, batch):
+    gains = params["gains"][batch["channels"]]
+    path = jnp.cumsum(params["velocities"], axis=0)
+    squares = (gains * jd.cdist(path, jnp.asarray(microphones)) - batch["ranges"]) ** 2
+    return jnp.where(jnp.isnan(batch["ranges"]), 0, squares).mean()
 
 
-def speed(params):
-    return jnp.linalg.norm(params["velocities"], axis=-1).mean()
+def decay(count):
+    return 0.01 * jnp.sqrt(1 - count / 2499.5)
 
 
-def loss(params, data):
-    return misfit(params, data) + 0.01 * speed(params)
+def trainer(loss, schedule):
+    optimizer = optax.adam(schedule)
+
+    @jax.jit(donate_argnums=(0, 1))
+    def step(params, state, batch):
+        value, gradient = jax.value_and_grad(loss)(params, batch)
+        updates, state = optimizer.update(gradient, state)
+        return optax.apply_updates(params, updates), state, value
+
+    return jd.watch(step, lag=0)
 
 
-value, gradient = jax.value_and_grad(loss)(start, data)
-print(f"loss {value:.3f}, gradient of the gains {gradient['gains']}")
+def run(step, params, state, history, first_channel=1):
+    """Goes on from step `len(history)`. Returns the last good state, and any error."""
+    try:
+        for i in range(len(history), STEPS):
+            params, state, value = step(params, state, readings(i, first_channel))
+            history.append(float(value))
+    except jd.GradientError as error:
+        print(f"Stopped at step {len(history)}.")
+        return *error.inputs[0][:2], error
+    return params, state, None
+
+
+def start():
+    params = {"velocities": jnp.zeros((TIMES, 2)), "gains": jnp.ones(6)}
+    return params, optax.adam(decay).init(params)
+
+
+history = []
+params, state, error = run(trainer(loss, decay), *start(), history)
+error.report  # noqa: B018
 
 # %% [markdown]
-# The value is fine and the gradient is NaN. `jax_debug_nans` would stop at the data, which holds
-# NaN on purpose. `explain` starts from the gradient and works backwards.
+# ## The first lost reading
+#
+# It enters the arithmetic before the `where` drops it, and the backward pass multiplies that NaN by
+# zero. The report says which entry of the batch it was, and that `jd.safe` helps: it has tried. The
+# parameters were donated, yet the error holds them as they were, so we go on from step 293.
 
 # %%
-report = jd.explain(loss)(start, data)
-report  # noqa: B018
-
-# %%
-lost, _, _ = report.findings
-assert [f.kind for f in report.findings] == ["discarded_branch", "norm_at_zero", "clamped_index"]
-assert lost.path == "data['ranges']" and np.isnan(ranges[lost.iteration[0], lost.index[0]])
+(lost,) = error.report.findings
+assert (error.step, lost.kind, lost.path) == (293, "discarded_branch", "batch['ranges']")
 assert "jaxdiff.safe" in lost.hint
 
+params, state, error = run(trainer(jd.safe(loss), decay), params, state, history)
+error.report  # noqa: B018
+
 # %% [markdown]
-# There are two errors. A lost reading enters the arithmetic before the `where` drops it, and the
-# backward pass multiplies that NaN by zero; `explain` has tried `jd.safe` on this input, and it
-# helps. And the source starts at rest, where `jnp.linalg.norm` has no finite slope; `jd.norm` has.
+# ## A fault in the optimiser
 #
-# With both repaired the gradient is finite, and most searches would end here.
+# This time the loss and its gradient are sound. The schedule was written for a shorter run, and
+# takes the root of a negative number.
 
 
 # %%
-def finite_loss(params, data):
-    return jd.safe(misfit)(params, data) + 0.01 * jd.norm(params["velocities"], axis=-1).mean()
+def floored(count):
+    return 0.01 * jnp.sqrt(jnp.maximum(1 - count / 2499.5, 1e-4))
 
 
-report = jd.explain(finite_loss)(start, data)
-assert report.ok and [f.kind for f in report.findings] == ["clamped_index"]
+assert (len(history), error.report.findings[0].function) == (2500, "decay")
+step = trainer(jd.safe(loss), floored)
+params, state, error = run(step, params, state, history)
+assert error is None
+
+# %% [markdown]
+# ## Finite, and still wrong
+#
+# The run now ends, and most searches would end here. But `explain` also looks for results that are
+# finite and wrong.
+
+# %%
+report = jd.explain(jd.safe(loss))(params, readings(0))
+assert [f.kind for f in report.findings] == ["clamped_index"]
 report  # noqa: B018
 
 # %% [markdown]
-# But the warning stands. Channel 6 is out of range, so JAX reads entry 5 in its place, two
-# microphones share a gain, and the first gain is never used. Nothing is NaN, and the model is
-# wrong. Count the channels from 0, and the report is empty.
+# Channel 6 is out of range, so JAX reads entry 5 in its place. Two microphones share a gain, and
+# the first gain is never used. Count the channels from 0, and the path is right.
 
 # %%
-corrected = data | {"channels": data["channels"] - 1}
-report = jd.explain(finite_loss)(start, corrected)
-assert not report.findings
-report  # noqa: B018
-
-
-# %%
-def fit(data):
-    optimizer = optax.adam(optax.cosine_decay_schedule(0.02, 3000))
-
-    def step(carry, _):
-        params, state = carry
-        value, gradient = jax.value_and_grad(finite_loss)(params, data)
-        updates, state = optimizer.update(gradient, state)
-        return (optax.apply_updates(params, updates), state), value
-
-    (params, _), history = jax.lax.scan(step, (start, optimizer.init(start)), length=3000)
-    return jnp.cumsum(params["velocities"], axis=0), history
-
-
-fits = {"Warning ignored": jd.jit(fit)(data), "All three fixed": jd.jit(fit)(corrected)}
-errors = {}
-for name, (path, _) in fits.items():
-    errors[name] = np.sqrt(np.mean(np.sum((np.asarray(path) - true_path) ** 2, axis=-1)))
-    print(f"{name}: the path is off by {errors[name]:.3f}")
-assert errors["All three fixed"] < 0.05 < 0.3 < errors["Warning ignored"]
+fits = {"Warning ignored": (params, history)}
+history = []
+fits["All three fixed"] = run(step, *start(), history, first_channel=0)[0], history
+paths = {name: np.cumsum(found["velocities"], axis=0) for name, (found, _) in fits.items()}
+errors = {name: np.sqrt(np.mean((path - true_path) ** 2)) for name, path in paths.items()}
+for name, distance in errors.items():
+    print(f"{name}: the path is off by {distance:.3f}")
+assert errors["All three fixed"] < 0.05 < 0.2 < errors["Warning ignored"]
 
 # %%
 figure, (left, right) = plt.subplots(1, 2, figsize=(10, 4), layout="constrained")
 left.plot(*true_path.T, color="lightgrey", linewidth=6, label="True path")
 left.plot(*microphones.T, "k^", label="Microphones")
-for name, (path, history) in fits.items():
-    left.plot(*path.T, label=name)
-    right.semilogy(history, label=name)
+for name, (_, losses) in fits.items():
+    left.plot(*paths[name].T, label=name)
+    right.semilogy(losses, label=name)
+right.vlines([293, 2500], 1e-3, 10, "0.5", ":", label="Stopped, and resumed")
 left.set(xlabel="x", ylabel="y", aspect="equal", title="The fitted path")
 left.legend(loc="center left", bbox_to_anchor=(1, 0.5))
-right.set(xlabel="Step of Adam", ylabel="Loss", title="Both losses are finite")
+right.set(xlabel="Step of Adam", ylabel="Loss", title="No step was lost")
 right.legend()
 plt.show()
