@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 import jax
 
@@ -33,7 +33,7 @@ def explain(
     Each bad entry of the result is traced back to the operation where it began, through `jit`,
     loops, branches, `checkpoint`, `vmap` and derivative rules. A NaN that reaches neither the
     value nor the gradient is no finding. The arguments are never donated or changed, and debug
-    prints do not run.
+    prints do not run unless Python reads a value.
 
     Args:
         fun: A function that returns a real scalar, as for `jax.grad`, unless `mode` allows more.
@@ -71,13 +71,13 @@ def explain(
                 "explain needs values, but was called in code that is being traced. Call it "
                 "outside jit and loops, on the arguments of the step that failed."
             )
-        return cast(Report, examined(fun, positions, has_aux, mode, args, kwargs))
+        return examined(fun, positions, has_aux, mode, args, kwargs)[0]
 
     return explained
 
 
-def examined(*call: Any) -> Report | None:
-    """The report on a `Loss` with these arguments. A step whose outputs are finite has none."""
+def examined(*call: Any) -> tuple[GradientReport, set[Any]]:
+    """The report on a `Loss` with these arguments, and the names of its bad outputs."""
     # The first two would stop at a harmless NaN, and the third would unroll every loop.
     with (
         jax.debug_nans(False),
@@ -88,12 +88,12 @@ def examined(*call: Any) -> Report | None:
     ):
         loss = Loss(*call)
         faults, results = errors(loss)
-        if loss.mode == "step" and not faults and all(map(is_finite, results)):
-            return None
         found = _findings(loss, faults, results)
     # A library function, given as it is, has no line of the user's but this call.
     here = at(calling_line())
-    return GradientReport(f if f.file or f.path else dataclasses.replace(f, **here) for f in found)
+    placed = (f if f.file or f.path else dataclasses.replace(f, **here) for f in found)
+    pairs = zip(loss.labels, results, strict=False)
+    return GradientReport(placed), {label for label, x in pairs if not is_finite(x)}
 
 
 def _findings(loss: Loss, faults: list[Finding], results: Sequence[Any]) -> list[Finding]:

@@ -18,6 +18,7 @@ from jax import lax
 from jaxdiff._core import control
 from jaxdiff._core.compat import P
 from jaxdiff._core.custom import Custom
+from jaxdiff._core.flat import Builder
 from jaxdiff._core.ir import Program, Scope, Step, all_steps, bind, evaluate, is_inexact
 from jaxdiff._core.primitives import Kind, Linear
 from jaxdiff._core.source import callers
@@ -49,7 +50,7 @@ class Site(NamedTuple):
     def is_plumbing(self) -> bool:
         """Whether it only steers derivatives, so that its defect offsets another's."""
         step = self.path[0]
-        return step.primitive in (P.stop_gradient, reroute_p) or names.is_by_safe(step)
+        return step.primitive in (P.stop_gradient, reroute_p) or names.is_added_by_safe(step)
 
     @property
     def is_solver(self) -> bool:
@@ -153,22 +154,20 @@ def _is_meant(step: Step, scope: Scope) -> bool:
     inner = [s for s in all_steps(step.body) if not s.layout.bodies]
     if not inner or not names.has_users_rule(step, scope):
         return not inner
-    if any(_is_users_stop(s, None) and names.package(s, None) is None for s in inner):
-        return True
     if Site((step,)).is_solver:
-        return False
-    computing = [s for s in inner if s.results and s.results[0].is_inexact]
-    return any(s.record.flat or _is_from_integers(s) for s in computing) or all(
-        s.record.linear is Linear.ALL or s.record.picks for s in computing
-    )
-
-
-def _is_from_integers(step: Step) -> bool:
-    """Whether a float is made of a test or a count, or chosen by one from two constants."""
-    if step.primitive is P.select_n:
-        return all(x.scalar is not None for x in step.operands[1:])
-    is_cast = step.primitive is P.convert_element_type and step.operands[0].step is not None
-    return is_cast and not step.operands[0].is_inexact
+        return any(_is_users_stop(s, None) and names.package(s, None) is None for s in inner)
+    code = Builder().flatten(step.body)
+    # Whether each value that has a slope is, piece by piece, only a multiple of an operand.
+    is_plain = dict.fromkeys(code.inputs, True)
+    for other in code.steps:
+        record, sloped = other.record, [x for x in other.operands if x.is_inexact and x in is_plain]
+        is_scale = len(sloped) == 1 and record.linear is Linear.EACH
+        is_scale |= record.linear is Linear.FIRST and sloped == other.operands[:1]
+        is_entrywise = record.kind in (Kind.ENTRYWISE, Kind.IDENTITY)
+        keeps = is_entrywise and (is_scale or record.picks or record.linear is Linear.ALL)
+        if sloped and not record.flat:
+            is_plain |= dict.fromkeys(other.results, keeps and all(map(is_plain.get, sloped)))
+    return all(is_plain.get(y, True) for y in code.outputs)
 
 
 class _Pair(NamedTuple):

@@ -28,6 +28,7 @@ from jaxdiff._explain.trail import bad_source, trail
 
 # How many trails are followed from each leaf, in search of further faults.
 _TRAILS = 8
+_SAMPLE = 64
 _SECOND_ORDER = "It spoils only the second derivative."
 _CALLBACKS = ("io_callback", "pure_callback")
 
@@ -79,9 +80,8 @@ def _spoiling(loss: Loss, found: Finding, labels: Sequence[str | None]) -> Findi
 
 
 def _faults(loss: Loss, execution: Execution, outputs: Sequence[Node]) -> list[Finding]:
-    starts = [list(_bad_entries(execution, node)) for node in outputs]
-    if loss.mode == "step":
-        starts = [list(itertools.filterfalse(_is_passed_on, entries)) for entries in starts]
+    choose = _new_entries if loss.mode == "step" else _bad_entries
+    starts = [list(choose(execution, node)) for node in outputs]
     checks = failed_checks(execution, loss.rewriter.raised)
     search = _Search(loss)
     failed = {(f.file, f.line) for f in checks} | _filling_lines(starts[: loss.count])
@@ -107,19 +107,32 @@ def _faults(loss: Loss, execution: Execution, outputs: Sequence[Node]) -> list[F
     return [f for f in found if not checks or f.operation not in _CALLBACKS] + checks
 
 
+def _new_entries(execution: Execution, node: Node) -> list[Entry]:
+    """Some bad entries that are no padding or the like, from a sample of all."""
+    array = np.asarray(execution[node])
+    flats = np.flatnonzero(~np.isfinite(array))
+    spread = (sources.unravel(i, array) for i in flats[:: 1 + len(flats) // _SAMPLE])
+    sample = (*_bad_entries(execution, node), *(Entry(execution, node, at) for at in spread))
+    return list(itertools.islice(itertools.filterfalse(_is_passed_on, dict.fromkeys(sample)), 3))
+
+
 def _is_passed_on(entry: Entry) -> bool:
     """Whether a bad entry was given or written out, and no arithmetic has made use of it."""
     *links, origin = trail(entry, bad_source)
-    shifts = (P.add, P.sub, P.neg, P.reduce_max, P.reduce_min) * (entry.grade == INF)
+    is_logarithm = entry.value == origin.value == -np.inf
+    shifts = (P.add, P.sub) * bool(is_logarithm) + (P.reduce_max, P.reduce_min)
+    shifts += (P.neg,) * origin.is_constant
     if origin.is_computed or not all(
         link.grade == entry.grade
         and (link.record.moves or link.record.picks or link.primitive in shifts)
         for link in links
     ):
         return False
-    # A library fills in a NaN where it has failed.
-    is_filled = origin.is_constant and entry.grade == NAN and links
-    return not is_filled or all(is_users_filler(link) for link in links[-1:])
+    if not origin.is_constant or not links:
+        return True
+    # A library fills in a NaN where it has failed, and a density an infinity.
+    function = names.called(links[-1].step, links[-1].scope) or ""
+    return is_users_filler(links[-1]) if entry.grade == NAN else "scipy.stats" not in function
 
 
 def _filling_lines(values: Sequence[Sequence[Entry]]) -> set[tuple[Any, ...]]:

@@ -57,6 +57,8 @@ class GradientError(ReportError):
             return super().__str__()
         paths = ", ".join(dict.fromkeys(f.path for f in self.report.findings if f.path))
         origin = f"It came in with {paths}" if paths else "It did not come in with the arguments"
+        if all(f.file is None and f.path is None for f in self.report.findings):
+            return f"step {self.step} has a new NaN or infinity in its outputs.\n\n{self.report}"
         return (
             f"step {self.step} has a new NaN or infinity in its outputs. {origin}. The error's "
             f"`inputs` are those of that step, intact.\n\n{self.report}"

@@ -79,7 +79,10 @@ def _is_masking(step: Step) -> bool:
         )
         step.memo["is masking"] = not compat.is_backward(step.source_info) and any(
             cast.operands[0].aval.dtype == bool
-            and (names.call_site(cast, None) == names.call_site(step, None) or names.is_safe(step))
+            and (
+                names.call_site(cast, None) == names.call_site(step, None)
+                or names.is_under_safe(step)
+            )
             for cast in filter(None, casts)
         )
     return step.memo["is masking"]

@@ -105,7 +105,7 @@ class Loss:
             return recorded(values, list(map(_copied, self.operands)))
 
         data = [m or _is_data(x) for m, x in zip(moving, leaves, strict=True)]
-        if self.mode == "step":
+        if self.mode == "step" and not compat.is_jitted(fun):  # It may store what it computes.
             return trace(data, on_values=True)
         try:
             return trace(data)

@@ -198,10 +198,10 @@ class Monitor:
         return results
 
     def _cond(self, scope: Scope, step: Step, operands: list[Value]) -> list[Any]:
-        index, arrays = operands[0], [x.array for x in operands[1:]]
+        index, arrays = operands[0].array, [x.array for x in operands[1:]]
         branches = [Scope(body.program, step, scope) for body in step.layout.bodies]
         if step.params.get("branches_platforms"):  # Some branches do not compile here.
-            return bind(step, [index.array, *arrays])
+            return bind(step, [index, *arrays])
         staged = [self._staged(branch, operands[1:], row=False) for branch in branches]
         blank = {i: record for _, records in staged for i, record in records.items()}
 
@@ -210,7 +210,7 @@ class Monitor:
             return tick, blank | records, results
 
         taken = [functools.partial(branch, run) for run, _ in staged]
-        self._tick, records, results = lax.switch(index.array, taken)
+        self._tick, records, results = lax.switch(index, taken)
         self._records.update(records)
         return results
 

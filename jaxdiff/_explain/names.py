@@ -34,7 +34,7 @@ def functions(step: Step, scope: Scope | None) -> set[str]:
     return {code.co_name for code in library_calls(step, scope)}
 
 
-def is_by_safe(step: Step) -> bool:
+def is_added_by_safe(step: Step) -> bool:
     """Whether `safe` has added the step, and has not just copied one of the user's."""
     return any(code.co_filename.startswith(_SAFE) for code in library_calls(step, None))
 
@@ -45,7 +45,7 @@ def is_direct(step: Step, scope: Scope | None, function: str) -> bool:
     return function in functions(step, scope) and not is_ours and called(step, scope) is None
 
 
-def is_safe(step: Step) -> bool:
+def is_under_safe(step: Step) -> bool:
     """Whether the step lies in a function that `safe` has repaired."""
     traceback = step.source_info.traceback
     codes = () if traceback is None else traceback.raw_frames()[0]

@@ -1,6 +1,6 @@
 """`watch` stops at the first bad step, with its line and its inputs."""
 
-import gc
+import dataclasses
 import pickle
 import time
 
@@ -13,6 +13,7 @@ import pytest
 from jax import lax
 
 import jaxdiff as jd
+from jaxdiff._explain import watching
 
 ADAM = optax.adam(0.1)
 
@@ -198,9 +199,10 @@ def test_state_in_a_ref_and_in_a_dict():
     assert (old_ref[...], old_state["log"]) == (0.5, np.log(0.5))
 
 
-def test_a_step_that_does_not_repeat_is_still_stopped():
-    values = iter([1.0, -1, 1])
-    step = jd.watch(lambda x: jnp.log(x * next(values)))
+@pytest.mark.parametrize("beside", [0.0, np.inf])
+def test_a_step_that_does_not_repeat_is_still_stopped(beside):
+    values = iter([1.0, *[1] * int(np.isinf(beside)), -1, 1])
+    step = jd.watch(lambda x: (jnp.log(x * next(values)), jnp.full(2, beside)))
     step(1.0)
     with pytest.raises(jd.GradientError, match="finite when the step runs again") as caught:
         step(2.0)
@@ -216,13 +218,98 @@ def test_a_late_report_of_the_last_step(caplog):
         if "step 0 is not finite" not in caplog.text:
             time.sleep(0.01)
     assert "step 0 is not finite" in caplog.text
-    del step
-    gc.collect()
+    watching._report_the_rest()
     assert "domain error" in caplog.text
 
 
-def test_a_healthy_step_moves_nothing_and_compiles_once(compilations):
-    step, x = jd.watch(jax.jit(lambda x: x / 2, donate_argnums=0)), jnp.ones(3)
+def padded_log(x):
+    return jnp.where(x == 0, jnp.nan, jnp.log(x))
+
+
+MISSED = {
+    "read by Python": (lambda x: float(jnp.log(x)), [jnp.array(-1.0)]),
+    "among padding": (padded_log, [jnp.array([0.0, -1, 0])]),
+    "beside both infinities": (
+        lambda x: jnp.array([-np.inf, 0, np.inf]).at[1].set(jnp.log(x)),
+        [jnp.array(1.0), jnp.array(-1.0)],
+    ),
+    "under another name": (
+        lambda x: {"eval": jnp.full((), np.nan)} if x > 0 else {"loss": jnp.log(x)},
+        [jnp.array(1.0), jnp.array(-1.0)],
+    ),
+    "after a clean step": (padded_log, [jnp.zeros(1), jnp.ones(1), -jnp.ones(1)]),
+}
+
+
+@pytest.mark.parametrize("name", MISSED)
+def test_a_fault_that_looks_like_padding(name):
+    fun, (*healthy, bad) = MISSED[name]
+    step = jd.watch(fun)
+    list(map(step, healthy))
+    with pytest.raises(jd.GradientError, match=r"log\(-1\)"):
+        step(bad)
+
+
+def test_a_nan_that_numpy_has_made():
+    with np.errstate(invalid="ignore"), pytest.raises(jd.GradientError):
+        jd.watch(lambda x: np.log(np.asarray(x)))(-jnp.ones(2))
+
+
+def test_an_infinite_update_and_an_impossible_datum():
+    with pytest.raises(jd.GradientError, match="came in with g"):
+        jd.watch(lambda w, g: w - g)(jnp.ones(2), jnp.array([1, np.inf]))
+    with pytest.raises(jd.GradientError):
+        jd.watch(lambda x: -jax.scipy.stats.expon.logpdf(x))(jnp.array(-1.0))
+
+
+def test_a_metric_that_is_seldom_due_is_examined_only_a_few_times():
+    runs = []
+    step = jd.watch(lambda x: runs.append(1) or padded_log(x))
+    for i in range(20):
+        step(jnp.array(i % 2, float))
+    assert len(runs) == 20 + 3
+
+
+@pytest.mark.parametrize("jit", [jax.jit, lambda f: f])
+def test_examining_a_step_changes_no_state(jit):
+    count = jax.new_ref(0.0)
+
+    def step(x):
+        count[...] += 1
+        return padded_log(x)
+
+    jd.watch(jit(step))(jnp.zeros(2))
+    assert count[...] == 1
+
+
+def test_arguments_that_are_no_pytrees():
+    @dataclasses.dataclass
+    class Trainer:
+        w: jax.Array
+
+        @jd.watch
+        def step(self, rng):
+            self.w -= 1 + 0 * rng.random()
+            return jnp.log(self.w)
+
+    trainer, rng = Trainer(jnp.array(0.5)), np.random.default_rng(0)
+    with pytest.raises(jd.GradientError, match=r"log\(-0.5\)") as caught:
+        trainer.step(rng)
+    assert (trainer.w, caught.value.inputs[0][0].w) == (-0.5, 0.5)
+    assert rng.random() == np.random.default_rng(0).random(2)[1]
+
+
+def test_arrays_that_are_donated_only_from_the_second_call():
+    inner = jax.jit(jnp.log, donate_argnums=0)
+    step = jd.watch(lambda x: inner(x))
+    with pytest.raises(jd.GradientError) as caught:
+        step(step(np.array([0.5])))
+    np.testing.assert_allclose(caught.value.inputs[0][0], np.log(0.5))
+
+
+@pytest.mark.parametrize("lag", [0, 1])
+def test_a_healthy_step_moves_nothing_and_compiles_once(compilations, lag):
+    step, x = jd.watch(jax.jit(lambda x: x / 2, donate_argnums=0), lag=lag), jnp.ones(3)
     x = step(step(x))
     with compilations() as seen, jax.transfer_guard("disallow"):
         x = step(x)

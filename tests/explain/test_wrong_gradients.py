@@ -58,6 +58,16 @@ def wrong_rule(x):
     return jnp.sin(square(x)).sum()  # fault
 
 
+def wrong_transpose(x):
+    running = jax.custom_vjp(lambda x: jnp.cumsum(x))
+    running.defvjp(lambda x: (jnp.cumsum(x), None), lambda _, g: (jnp.cumsum(g),))
+    return jnp.sin(running(x)).sum()  # fault
+
+
+def wrong_rule_with_a_sign(x):
+    return with_rule(lambda x: jnp.sign(x) * x * x, abs)(x).sum()  # fault
+
+
 def beside_a_true_kink(x):
     y = jnp.where(x[1] == 0, 1, x[1])
     return abs(x[0]) + jnp.where(x[1] == 0, 1, jnp.expm1(y) / y)  # fault
@@ -88,6 +98,8 @@ WRONG = {
     direction_times_length: ([0, 0, 0], "point_patch", {"index": (0,)}),
     own_ops: ([0, 0, 0], "point_patch", {}),
     wrong_rule: ([0.5, 0.3], "wrong_gradient", {}),
+    wrong_transpose: ([0.5, 0.3], "wrong_gradient", {}),
+    wrong_rule_with_a_sign: ([0.5, 0.3], "wrong_gradient", {}),
     beside_a_true_kink: ([0, 0], "point_patch", {}),
     beside_a_stop: ([0, 0], "point_patch", {}),
     in_a_loop: ([0.5, 1], "point_patch", {"index": (1,), "iteration": (1,)}),
@@ -153,6 +165,8 @@ MEANT = {
     "rounding rule": (lambda x: with_rule(jnp.round, jnp.ones_like)(x).sum(), [1.2, 0.1]),
     "spike": (lambda x: with_rule(lambda x: (x > 0).astype(x.dtype), jnp.cos)(x).sum(), [0.4]),
     "reversal": (lambda x: jnp.sin(optax.scale_gradient(x, -1)).sum(), [1, 2]),
+    "scaled reversal": (lambda x: with_rule(lambda x: x * 1.0, lambda x: -1)(x).sum(), [1]),
+    "quantiser": (lambda x: with_rule(lambda x: (x * 4).round() / 4, lambda x: 1)(x).sum(), [0.3]),
     "sharp step": (lambda x: (x - 1e-3 * jnp.tanh(1e3 * x)).sum(), [0]),
     "epsilon": (lambda x: (x / jnp.sqrt(x @ x + 1e-12)).sum(), [0, 0]),
     "small scale": (lambda x: (x + 1e-12 / x).sum(), [1e-6]),
