@@ -157,6 +157,7 @@ def _is_meant(step: Step, scope: Scope) -> bool:
     if Site((step,)).is_solver:
         return any(_is_users_stop(s, None) and names.package(s, None) is None for s in inner)
     code = Builder().flatten(step.body)
+    has_codebook = any(s.primitive in (P.argmin, P.argmax) for s in inner)
     # Whether each value that has a slope is, piece by piece, only a multiple of an operand.
     is_plain = dict.fromkeys(code.inputs, True)
     for other in code.steps:
@@ -165,6 +166,7 @@ def _is_meant(step: Step, scope: Scope) -> bool:
         is_scale |= record.linear is Linear.FIRST and sloped == other.operands[:1]
         is_entrywise = record.kind in (Kind.ENTRYWISE, Kind.IDENTITY)
         keeps = is_entrywise and (is_scale or record.picks or record.linear is Linear.ALL)
+        keeps |= has_codebook and (is_scale or other.primitive in (P.gather, P.dynamic_slice))
         if sloped and not record.flat:
             is_plain |= dict.fromkeys(other.results, keeps and all(map(is_plain.get, sloped)))
     return all(is_plain.get(y, True) for y in code.outputs)

@@ -121,7 +121,9 @@ def _is_passed_on(entry: Entry) -> bool:
     *links, origin = trail(entry, bad_source)
     is_logarithm = entry.value == origin.value == -np.inf
     shifts = (P.add, P.sub) * bool(is_logarithm) + (P.reduce_max, P.reduce_min)
-    shifts += (P.neg,) * origin.is_constant
+    shifts += (P.neg, *(P.mul, P.div) * bool(is_logarithm)) * origin.is_constant
+    if is_logarithm and origin.primitive is P.shard_map:
+        return True  # Nothing can be seen of it, and it is most likely a mask.
     if origin.is_computed or not all(
         link.grade == entry.grade
         and (link.record.moves or link.record.picks or link.primitive in shifts)

@@ -61,6 +61,8 @@ def by_xla(step: Step, *operands: Any) -> list[Any]:
     if "alone" not in step.memo:
         is_simple = is_small(step) and step.record.kind is not Kind.OPAQUE and not step.control
         step.memo["alone"] = compat.compiled_alone(step.eqn) if is_simple else None
+        if step.primitive is P.random_gamma:  # JAX would compile its loop anew on every call.
+            step.memo["alone"] = jax.jit(lambda *xs: bind(step, xs)[0])
     if (run := step.memo["alone"]) is not None:
         results = run(*operands) if step.primitive.multiple_results else [run(*operands)]
     else:

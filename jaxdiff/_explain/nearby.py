@@ -36,6 +36,7 @@ class _Line(NamedTuple):
     claim: float  # The slope that the gradient gives,
     size: float  # and the sum of its terms' magnitudes.
     noise: float
+    reach: float  # The length of the direction.
 
     @property
     def gap(self) -> float:
@@ -103,7 +104,8 @@ class _Comparison:
         for step in self._steps:
             line = self._line(entries, step, 0)
             if wrong is not None:
-                is_narrow |= line.agrees(abs(wrong.gap) / 2 - line.noise)
+                expected = abs(wrong.gap) * line.reach / wrong.reach
+                is_narrow |= not line.is_wrong and line.agrees(expected / 4 - line.noise)
             elif line.is_wrong:
                 wrong = line
             elif line.agrees(1e-3 * line.size + line.noise):
@@ -149,7 +151,11 @@ class _Comparison:
         terms = [(g * u).real for g, u in zip(self._gradients, direction, strict=True)]
         claim, size = (float(sum(f(t).sum() for t in terms)) for f in (np.real, np.abs))
         noise = 32 * self._eps * abs(self._value) / step
-        return _Line(step, points, np.array(list(map(self._defect, points))), claim, size, noise)
+        found, reach = (
+            np.array(list(map(self._defect, points))),
+            sum(abs(u).sum() for u in direction),
+        )
+        return _Line(step, points, found, claim, size, noise, reach)
 
     def _defect(self, operands: list[Any]) -> float:
         raised = self._loss.rewriter.raised

@@ -53,9 +53,7 @@ def recorded(fun: Callable[..., Sequence[Any]], operands: Sequence[Any]) -> Any:
                 new = primitive.bind(*(known.get(id(x), x) for x in args), **params)
             new = new if primitive.multiple_results else [new]
             known.update(zip(map(id, results), new, strict=True))
-        # What Python returns, it may have computed. A product keeps that from passing for a filler.
-        return [
-            known.get(id(y), y) if isinstance(y, jax.Array) else jnp.multiply(y, 1) for y in outputs
-        ]
+        # An unknown output may have been computed, so it must not pass for a filler.
+        return [known[id(y)] if id(y) in known else jnp.multiply(y, 1) for y in outputs]
 
     return jax.make_jaxpr(replay)(*operands)

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -36,13 +37,27 @@ def output_paths(
     fun: Callable[..., Any], result: Any, call: tuple[Any, Any], before: Sequence[Any]
 ) -> list[str]:
     """The name of each of those."""
-    paths = [f"result{jax.tree_util.keystr(p)}" for p, _ in jax.tree.leaves_with_path(result)]
+    leaves = jax.tree.leaves_with_path(_opened(result))
+    paths = [f"result{jax.tree_util.keystr(p)}" for p, _ in leaves]
     arguments, n = Arguments(fun, ((), ()), *call), len(paths)
     return [paths[i] if i < n else arguments.path(i - n) for i, _ in _outputs(result, call, before)]
 
 
+def _opened(tree: Any) -> Any:
+    """A dataclass that JAX does not know would be one leaf."""
+
+    def fields(x: Any) -> dict[str, Any]:
+        return {field.name: getattr(x, field.name, None) for field in dataclasses.fields(x)}
+
+    return jax.tree.map(
+        lambda x: _opened(fields(x)) if hasattr(type(x), "__dataclass_fields__") else x, tree
+    )
+
+
 def _outputs(result: Any, call: Any, before: Sequence[Any]) -> Iterator[tuple[int, Any]]:
     returned, old = jax.tree.leaves(result), set(map(id, before))
+    if any(type(x) is not compat.ARRAY for x in returned):
+        returned = jax.tree.leaves(_opened(result))
     for i, x in enumerate((*returned, *jax.tree.leaves(call))):
         if type(x) is compat.ARRAY:  # `isinstance` takes microseconds, which a step would feel.
             if (i < len(returned) or id(x) not in old) and is_inexact(x):
@@ -81,7 +96,7 @@ def _copied(x: Any) -> Any:
         return jax.new_ref(x[...])
     if isinstance(x, np.random.Generator | np.random.RandomState):
         return copy.deepcopy(x)
-    is_record = type(x).__hash__ is None  # As a NumPy array or a plain dataclass is.
+    is_record = isinstance(x, np.ndarray) or (hasattr(x, "__dict__") and not callable(x))
     with contextlib.suppress(TypeError):
         return copy.copy(x) if is_record and not isinstance(x, jax.Array) else x
     return x

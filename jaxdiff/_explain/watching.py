@@ -177,6 +177,8 @@ class Watched:
             return None
         paths = tuple(path for i, path in enumerate(call.paths()) if i in positions)
         try:
+            if isinstance(self._step, jax.stages.Compiled):
+                raise TypeError("it is compiled already; watch the jitted function")
             inputs = call.inputs(state.Keeper().keep(call.leaves))
             report, bad = examined(self._step, (), False, "step", *inputs)
             if not report.ok or bad.issuperset(paths):

@@ -250,6 +250,20 @@ def test_a_fault_that_looks_like_padding(name):
         step(bad)
 
 
+def test_a_step_that_is_compiled_or_returns_a_record():
+    record = dataclasses.make_dataclass("Record", ["w"])
+    x = -jnp.ones(2)
+    compiled = jax.jit(jnp.log).lower(x).compile()
+    for step in (compiled, lambda x: compiled(x), lambda x: record(jnp.log(x))):
+        with pytest.raises(jd.GradientError):
+            jd.watch(step)(x)
+
+
+def test_masked_logits_at_a_temperature():
+    logits = jd.watch(jax.jit(lambda x: jnp.where(x > 0, x, -jnp.inf) / 0.5))(jnp.array([1.0, -1]))
+    assert logits.tolist() == [2, -np.inf]
+
+
 def test_a_nan_that_numpy_has_made():
     with np.errstate(invalid="ignore"), pytest.raises(jd.GradientError):
         jd.watch(lambda x: np.log(np.asarray(x)))(-jnp.ones(2))

@@ -97,7 +97,7 @@ WRONG = {
     scale_of_zero: ([0, 1], None, {}),
     direction_times_length: ([0, 0, 0], "point_patch", {"index": (0,)}),
     own_ops: ([0, 0, 0], "point_patch", {}),
-    wrong_rule: ([0.5, 0.3], "wrong_gradient", {}),
+    wrong_rule: ([0.02, 0.03], "wrong_gradient", {}),
     wrong_transpose: ([0.5, 0.3], "wrong_gradient", {}),
     wrong_rule_with_a_sign: ([0.5, 0.3], "wrong_gradient", {}),
     beside_a_true_kink: ([0, 0], "point_patch", {}),
@@ -149,6 +149,11 @@ def with_rule(fun, slope):
     return ruled
 
 
+def nearest(x):
+    codes = jnp.array([0, 1, 3], x.dtype)
+    return codes[jnp.argmin(abs(codes - x))][None]
+
+
 def network(x):
     rng = np.random.default_rng(0)
     for _ in range(3):
@@ -167,6 +172,7 @@ MEANT = {
     "reversal": (lambda x: jnp.sin(optax.scale_gradient(x, -1)).sum(), [1, 2]),
     "scaled reversal": (lambda x: with_rule(lambda x: x * 1.0, lambda x: -1)(x).sum(), [1]),
     "quantiser": (lambda x: with_rule(lambda x: (x * 4).round() / 4, lambda x: 1)(x).sum(), [0.3]),
+    "codebook": (lambda x: with_rule(nearest, lambda x: 1)(x).sum(), [0.3]),
     "sharp step": (lambda x: (x - 1e-3 * jnp.tanh(1e3 * x)).sum(), [0]),
     "epsilon": (lambda x: (x / jnp.sqrt(x @ x + 1e-12)).sum(), [0, 0]),
     "small scale": (lambda x: (x + 1e-12 / x).sum(), [1e-6]),
