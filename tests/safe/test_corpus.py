@@ -23,7 +23,7 @@ MAY_BE_NON_FINITE = {
 QUICK = {"box_cox", "matern_3_2", "log_cosh", "ordered_probit", "von_neumann_entropy", 0, 5}
 EVERY = [
     pytest.param(key, marks=() if key in QUICK else pytest.mark.slow)
-    for key in (*CASES, *range(60))
+    for key in (*CASES, *range(18), 32, 39, 44)
 ]
 
 
@@ -31,14 +31,14 @@ def case_of(key):
     return CASES[key] if key in CASES else composition(key)
 
 
-def in_dtype(dtype, parity):
-    """Each formula, and every other run of compositions. The benchmark takes them all."""
-    keys = (*CASES, *(seed for seed in range(60) if seed // len(JOINS) % 2 == parity))
-    marks = (() if key in QUICK and not parity else pytest.mark.slow for key in keys)
-    return [pytest.param(dtype, key, marks=m) for key, m in zip(keys, marks, strict=True)]
+def in_turns():
+    """The dtypes take turns. `benchmarks/limits.py` runs every case in either."""
+    for i, case in enumerate(EVERY):
+        dtype = ("float64", "float32")[(i + i // len(JOINS)) % 2]
+        yield pytest.param(dtype, *case.values, marks=case.marks)
 
 
-@pytest.mark.parametrize(("dtype", "key"), in_dtype("float64", 0) + in_dtype("float32", 1))
+@pytest.mark.parametrize(("dtype", "key"), list(in_turns()))
 def test_safe_gives_the_derivatives(key, dtype):
     case = case_of(key)
     results = computed(case, case.point, jd.safe, dtype)
