@@ -14,7 +14,7 @@ from tests.every_op import IDS, MASK, OPS, X, with_derivatives
 NOT_OPS = {
     *("custom_vjp", "jit", "check_placement", "to_device"),
     *("Finding", "PlacementError", "Report", "masked", "optimize", "testing"),
-    *("safe", "explain", "plan", "Plan", "GradientError", "linalg"),
+    *("safe", "explain", "watch", "plan", "Plan", "GradientError", "linalg"),
 }
 
 

@@ -70,7 +70,7 @@ class custom_vjp(Generic[T]):
         self.fun = fun
         self.nondiff_argnums = tuple(checked.nondiff_argnums)
         # From the static arguments: the plain formula of one of jaxdiff's own ops, if it has one.
-        self._formula: Callable[..., Callable[..., T] | None] = lambda *static: None
+        self._formula: Callable[..., Callable[..., T] | None] | None = None
         self.fwd: Callable[..., Any] | None = None
         self.bwd: Callable[..., Any] | None = None
 
@@ -185,7 +185,7 @@ class custom_vjp(Generic[T]):
         plain, with_vjp = (functools.partial(flat, f) for f in (self.fun, reverse_only))
         rule = Rule(self._name, plain, with_vjp, leaves)
         rule.source, rule.passes, rule.sees_zeros = self.fun, (self.fwd, self.bwd), self._options[0]
-        if formula := self._formula(*static.values()):
+        if self._formula and (formula := self._formula(*static.values())):
             rule.formula = lambda *xs: jax.tree.leaves(
                 formula(*jax.tree.unflatten(tree, xs).values())
             )

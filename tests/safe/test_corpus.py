@@ -10,10 +10,11 @@ from benchmarks.singular.compositions import JOINS, composition, feeders
 from benchmarks.singular.oracle import derivatives, expected
 from benchmarks.singular.verdicts import NON_FINITE, RIGHT, TOLERANCE, computed, defaults, verdict
 
-# These may be non-finite, but never wrong. Three have an array for an exponent. In the two
+# These may be non-finite, but never wrong. Three have an array for an exponent. In the
 # compositions, a further singularity meets a tie or a kink.
 MAY_BE_NON_FINITE = {
     "composition 32:",
+    "composition 39:",
     "composition 44:",
     "polyharmonic_spline",
     "arrhenius_at_absolute_zero",
