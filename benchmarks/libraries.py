@@ -54,4 +54,4 @@ CASES = {
 
 if __name__ == "__main__":
     print(machine())
-    costs(CASES)
+    costs(CASES, rounds=1)

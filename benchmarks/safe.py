@@ -117,12 +117,12 @@ def compiled(fun, args):
     return executable, time.perf_counter() - start
 
 
-def costs(cases):
+def costs(cases, rounds=3):
     print_header("Program", "Baseline (ms)", "Run time", "Trace and compile")
     for name, (fun, by_hand, arguments) in cases.items():
         args = arguments()
         contenders = {"safe": jd.safe(fun), "baseline": by_hand or fun}
-        builds = [{k: compiled(f, args) for k, f in contenders.items()} for _ in range(3)]
+        builds = [{k: compiled(f, args) for k, f in contenders.items()} for _ in range(rounds)]
         calls = {
             k: lambda f=f, a=args: jax.block_until_ready(f(*a)) for k, (f, _) in builds[0].items()
         }

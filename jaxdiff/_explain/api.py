@@ -105,7 +105,7 @@ def _findings(loss: Loss, faults: list[Finding], results: Sequence[Any]) -> list
             raise loss.refusal
         message = f"JAX cannot take the derivative at all: {loss.refusal}"
         return [*faults, Cause("not_differentiable", message, hint).finding()]
-    if loss.mode == "step":
+    if loss.mode == "step" or (not loss.has_derivative and not GradientReport(faults).ok):
         return with_remedy(loss, faults, results) if not GradientReport(faults).ok else faults
     # Whether a flagged entry matters is judged by the value, so that must mean something.
     if loss.gives_up or not all(map(is_finite, results[: loss.count])):

@@ -41,6 +41,7 @@ _IN_LOGARITHMS = {
     P.exp: "For 1 - exp(x), write -jnp.expm1(x).",
     **dict.fromkeys((P.erf, P.erfc), "Use `logcdf` or `logsf` of jax.scipy.stats.norm."),
 }
+_ANGLES = ("jnp.arctan2", "jnp.angle")  # Their rules may take a norm.
 _MEANS = {f"jnp.{name}" for name in ("mean", "var", "std", "nanmean", "nanvar", "nanstd")}
 SINGULAR = Cause(
     "singular_matrix",
@@ -99,9 +100,11 @@ def of_slope(entry: Entry, origin: Entry) -> Cause:
     if entry.step.control:
         message = f"the backward pass of {name} gives {show(origin)}."
         return Cause("nonfinite_result", message, _OPAQUE_HINT)
-    if names.called(entry.step, entry.scope) == "jnp.hypot":
+    function = names.called(entry.step, entry.scope)
+    if function == "jnp.hypot":
         return Cause("norm_at_zero", "a norm is 0, where it has no slope.", _NORM_HINT)
-    if primitive in (P.sqrt, P.pow, P.cbrt) and met and met[0].grade == ZERO:
+    is_root = primitive in (P.sqrt, P.pow, P.cbrt) and function not in _ANGLES
+    if is_root and met and met[0].grade == ZERO:
         path = zeros.zero_trail(met[0])
         if zeros.is_running_mean(met[0]):
             message = "a running mean of squares is 0, where its square root has infinite slope."

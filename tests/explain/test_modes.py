@@ -107,5 +107,8 @@ ERRORS = [
 def test_a_step_that_takes_the_gradient_itself(name):
     case = planted.CASES[name]
     (finding,) = jd.explain(jax.value_and_grad(case.fun), mode="value")(*case.args).findings
-    # In a loop, the backward pass is a program of its own, with no trace of the forward one.
-    assert finding.line == case.line and (finding.kind == case.kind or "scan" in name)
+    assert finding.line == case.line
+    if case.kind == "discarded_branch":
+        assert "jaxdiff.safe repairs it" in finding.hint
+    elif name != "invariant_of_a_scan":  # JAX moves its root out of the loop, and not the division.
+        assert finding.kind == case.kind
