@@ -104,7 +104,10 @@ class Loss:
             # Each must be an object of its own, and a ref is about to change.
             return recorded(values, list(map(_copied, self.operands)))
 
-        data = [m or _is_data(x) for m, x in zip(moving, leaves, strict=True)]
+        triples = zip(moving, _traced_by_jit(fun, args, kwargs), leaves, strict=True)
+        data = [
+            m or (is_traced and core.valid_jaxtype(x)) or _is_data(x) for m, is_traced, x in triples
+        ]
         if self.mode == "step" and not compat.is_jitted(fun):  # It may store what it computes.
             return trace(data, on_values=True)
         try:
@@ -216,6 +219,15 @@ def _check_leaf(leaf: Any, arguments: Arguments, i: int) -> None:
             f"explain: {arguments.path(i)} has been donated or deleted. Keep a copy (jnp.copy) "
             "from before the step that failed, and pass that."
         )
+
+
+def _traced_by_jit(fun: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[bool]:
+    """The leaves that a `jit` takes at run time. As constants they would be rounded differently."""
+    options = compat.argument_options(fun)
+    static = {i + len(args) * (i < 0) for i in options.get("static_argnums", ())}
+    static.update(options.get("static_argnames", ()))
+    trees = (*enumerate(args), *sorted(kwargs.items()))
+    return [bool(options) and key not in static for key, x in trees for _ in jax.tree.leaves(x)]
 
 
 def _is_data(x: Any) -> bool:

@@ -67,10 +67,14 @@ def test_the_formula_in_the_hint_for_tanh():
     np.testing.assert_allclose(stable, np.log(1 - np.tanh(x) ** 2))
 
 
-def test_a_schedule_that_rounding_takes_below_zero_is_not_blamed_on_the_backward_pass():
-    loss = jax.jit(lambda w, t: w * jnp.sqrt(1 - t.astype("float32") / 300))
-    report = jd.explain(loss)(1.0, np.int32(300))
-    is_finite = np.isfinite(jax.value_and_grad(loss)(1.0, np.int32(300))).all()
+@pytest.mark.parametrize("step", [300, np.int32(300), np.array(300)], ids=repr)
+def test_a_schedule_that_rounding_takes_below_zero_is_not_blamed_on_the_backward_pass(step):
+    def schedule(w, t, dtype):
+        return w * jnp.sqrt(1 - t.astype(dtype) / 300)
+
+    loss = jax.jit(schedule, static_argnames="dtype")
+    report = jd.explain(loss)(1.0, step, "float32")
+    is_finite = np.isfinite(jax.value_and_grad(loss)(1.0, step, "float32")).all()
     assert {(f.kind, f.phase) for f in report.findings} <= {("domain_error", "forward")}
     assert is_finite or not report.ok
 
