@@ -361,12 +361,19 @@ def function_info(eqn: core.JaxprEqn, jaxpr: Any) -> tuple[str, str | None, int]
 
 def rule_files(eqn: core.JaxprEqn) -> list[str | None]:
     """The files that hold the functions of a custom rule, with `None` for one that is hidden."""
-    if eqn.primitive is P.call_hi_primitive:
-        return [None] * any(name in settings(eqn) for name in ("traced", "tangent_solve"))
-    infos = (p.debug_info for p in eqn.params.values() if hasattr(p, "debug_info"))
-    # `defjvps` and `custom_gradient` wrap a rule in functions of this file.
-    wrappers = jax.custom_gradient.__code__.co_filename
-    return [None if info.func_filename == wrappers else info.func_filename for info in infos]
+    files: list[str | None]
+    if eqn.primitive is not P.call_hi_primitive:
+        files = [
+            p.debug_info.func_filename for p in eqn.params.values() if hasattr(p, "debug_info")
+        ]
+    elif inspect.isfunction(settings(eqn).get("jvp_rule")):
+        rule = inspect.getclosurevars(inspect.unwrap(settings(eqn)["jvp_rule"])).nonlocals
+        files = [getattr(getattr(rule.get("jvp_fun"), "__code__", None), "co_filename", None)]
+    else:
+        files = [None] * any(name in settings(eqn) for name in ("traced", "tangent_solve"))
+    # `defjvps` and `custom_gradient` wrap a rule in functions of these files.
+    wrappers = jax.custom_gradient.__code__.co_filename, _hijax.__file__
+    return [None if file in wrappers else file for file in files]
 
 
 def closed_over(eqn: core.JaxprEqn) -> int:

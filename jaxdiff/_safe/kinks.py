@@ -120,7 +120,7 @@ class KinkBuilder(Rewriter):
             entries = (lax.index_in_dim(x, i, axis, keepdims=False) for i in (0, 1))
             return [reroute(y, _PAIRWISE[step.primitive](*entries))]
 
-        is_kept = x.aval.sharding.spec[axis] or x in self.squares
+        is_kept = x.aval.sharding.spec[axis] or x in self.squares or x.aval.dtype.kind == "c"
         return node if is_kept else self.call_many(formula, node, x)[0]
 
     def called(self, step: Step, operands: list[Node], results: list[Node]) -> list[Node]:

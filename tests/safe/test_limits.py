@@ -366,7 +366,7 @@ def test_orders_beyond_the_series_are_nan(fun, slopes):
     [jnp.sqrt, jnp.cbrt, lambda x: jnp.sin(jnp.sqrt(x)), lambda x: jax.scipy.special.xlogy(x, x)],
 )
 def test_a_true_singularity_stays(fun):
-    assert not np.isfinite(jax.grad(jd.safe(fun))(0.0))
+    assert not np.isfinite(jax.grad(jd.safe(fun))(jnp.zeros(())))
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ def is_entrywise(step: Step) -> bool:
             and all(x.is_array and x.shape in ((), shape) for x in step.operands)
             and all(
                 s.record.kind in (Kind.ENTRYWISE, Kind.IDENTITY)
-                or s.primitive is P.jit
+                or s.primitive in (P.jit, P.closed_call, P.eval_jaxpr)
                 or isinstance(s.control, Custom)
                 or not any(x.shape for x in s.operands)
                 for s in all_steps(step.body)
