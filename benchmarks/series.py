@@ -1,5 +1,6 @@
 """What `safe`'s limits cost, against series that are written by hand."""
 
+import jax
 import jax.numpy as jnp
 from safe import costs, normal
 from timing import machine
@@ -57,6 +58,19 @@ def pairs():
     return normal(10_000, 3).at[::10].set(0), normal(10_000, 3)
 
 
+def recurrence(by_hand):
+    def loss(w, drives):
+        def step(h, x):
+            x = x * w[0]
+            root = jnp.sqrt(jnp.where(x > 0, x, 1) if by_hand else x)
+            h = jnp.tanh(h @ w + jnp.where(x > 0, root, 0))
+            return h, jnp.sum(h * h)
+
+        return jax.lax.scan(step, jnp.zeros((32, 64)), drives)[1].mean()
+
+    return loss
+
+
 CASES = {
     "Matérn-5/2, 1,000 points": (
         matern(False),
@@ -65,6 +79,11 @@ CASES = {
     ),
     "10,000 rotations, by guarded ratios": (rotations(by_ratios), rotations(by_series), pairs),
     "The same, by a guarded axis": (rotations(by_axis), rotations(by_axis_and_series), pairs),
+    "A guarded root within `tanh`, in a `scan`": (
+        recurrence(False),
+        recurrence(True),
+        lambda: (normal(64, 64) / 64, normal(200, 32, 1)),
+    ),
 }
 
 if __name__ == "__main__":

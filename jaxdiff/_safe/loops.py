@@ -4,8 +4,10 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
+
 from jaxdiff._core import control
-from jaxdiff._core.ir import Program, Step
+from jaxdiff._core.ir import Program, Step, size
 from jaxdiff._safe import crossing
 from jaxdiff._safe.crossing import PackedRows, pack, unpack, unpack_later
 from jaxdiff._safe.frame import RULES, Flow, Frame, Rule
@@ -111,7 +113,16 @@ class LoopRule(Rule):
             return (inner.values.outputs() if evaluate is _silently else inner.run([NONE]))[0]
 
         start = pack([active[i] for i in layout.carry], spans, nodes)
+        if evaluate is not _silently and _is_mostly_series(step):
+            advance = jax.checkpoint(advance, prevent_cse=False)
         return adapter.repeat(step, operands, advance, start, (others.rows, rows), test=test)
+
+
+def _is_mostly_series(step: Step) -> bool:
+    """Whether limits have made a `scan` so long that storing each turn's terms costs the most."""
+    if not isinstance(step.control, control.Scan) or step.has_effects:
+        return False
+    return len(step.body.steps) > 4 * size(Program.of(step.params["jaxpr"]))
 
 
 def _silently(inner: Frame, row: Any) -> list[Any]:

@@ -439,3 +439,22 @@ def test_a_program_without_a_singular_point_gets_no_step():
         return text.count("stablehlo.")
 
     assert steps(jd.safe(loss)) <= steps(loss)
+
+
+def test_a_scan_does_not_store_the_terms_of_its_series():
+    def loss(xs):
+        def step(h, x):
+            y = jnp.tanh(h + jnp.where(x > 0, jnp.sqrt(x), 0))
+            return y / 2, y * y
+
+        return lax.scan(step, jnp.zeros(8), xs)[1].sum()
+
+    def compiled(fun):
+        return jax.jit(jax.grad(fun)).lower(np.zeros((500, 8))).compile()
+
+    plain, repaired = compiled(loss), compiled(jd.safe(loss))
+    held = [f.memory_analysis().temp_size_in_bytes for f in (repaired, plain)]
+    assert held[0] <= 2 * held[1]
+    xs = np.full((500, 8), -1.0)
+    xs[-1] = 0  # There the loss is tanh(√x)², whose slope is 1.
+    np.testing.assert_allclose(repaired(xs), xs + 1)
