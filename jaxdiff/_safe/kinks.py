@@ -45,6 +45,7 @@ class KinkBuilder(Rewriter):
         roots: Takes the roots that other programs pass in, once the passes have run.
         is_part: Whether unknown code goes on to compute with its outputs.
         jumps: Knows the jumps among its outputs, likewise.
+        kinks: Those that a kink outside the program may cancel, likewise.
     """
 
     flattens: ClassVar[bool] = True
@@ -59,6 +60,7 @@ class KinkBuilder(Rewriter):
         self._is_spelling = False
         self.roots: Any = None
         self.jumps: Any = None
+        self.kinks: list[Any] = []
         self.is_part = False
 
     def apply(self, step: Step, operands: list[Node]) -> list[Node]:

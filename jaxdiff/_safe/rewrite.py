@@ -161,7 +161,10 @@ class Rewriter(Builder):
     def pass_out(
         self, step: Step, inner: "Rewriter", i: int, nodes: Sequence[Node], fills: Sequence[float]
     ) -> list[Node]:
-        """Gives a step further results, like its result `i`. Other branches fill them."""
+        """Gives a step further results, like its result `i`. Other branches fill them.
+
+        Those that are like a carry are stacked.
+        """
         for other in self.inner[step]:
             like = other.outputs[i]
             filled = (
@@ -170,9 +173,12 @@ class Rewriter(Builder):
             )
             other.outputs = [*other.outputs, *(nodes if other is inner else filled)]
             other.refresh()
-        results = [
-            Node(step.results[i].aval, step, None, len(step.results) + j) for j in range(len(nodes))
-        ]
+        aval = step.results[i].aval
+        if i < len(step.layout.carry):
+            aval = self.call(
+                lambda y: lax.broadcast(y, [step.params["length"]]), step.results[i]
+            ).aval
+        results = [Node(aval, step, None, len(step.results) + j) for j in range(len(nodes))]
         self._ranks.update(dict.fromkeys(results, self.rank(step.results[i])))
         step.results = [*step.results, *results]
         step.alter(step.layout)

@@ -88,13 +88,14 @@ class Jumps:
 
     def _let_out(self, step: Step) -> None:
         def probe(inner: Any, i: int, held: Held) -> Node:
-            return self._builder.pass_out(step, inner, i, [inner.jumps.probe(held)], [0])[0]
+            node = self._builder.pass_out(step, inner, i, [inner.jumps.probe(held)], [0])[0]
+            return node if i in inner.exits else self._builder.call(lambda x: x.sum(0), node)
 
         is_followed = not self._builder.twins.keys().isdisjoint(step.results)
         for inner in () if is_followed else self._builder.inner.get(step, ()):
-            for i, y in ((i, inner.outputs[i]) for i in inner.exits):
+            for i, y in enumerate(inner.outputs[: inner.exits.stop]):
                 for order in inner.jumps._orders.get(y, ()):
-                    causes = set(filter(self._builder.varies, step.operands))
+                    causes = set(upstream(self._forms, step.operands))
                     start = functools.partial(probe, inner, i, (y, order))
                     self._start((step.results[i], order), causes, start)
 

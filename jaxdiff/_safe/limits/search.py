@@ -17,7 +17,7 @@ from jaxdiff._core.primitives import Linear
 from jaxdiff._inputs import working_dtype
 from jaxdiff._safe.cuts import reroute
 from jaxdiff._safe.kinks import KinkBuilder
-from jaxdiff._safe.limits import axes, sites
+from jaxdiff._safe.limits import axes, sides, sites
 from jaxdiff._safe.limits.axes import View
 from jaxdiff._safe.limits.doubt import doubted
 from jaxdiff._safe.limits.forms import Forms, is_nan_test, name_of
@@ -29,7 +29,7 @@ from jaxdiff._safe.limits.roots import Root, Roots
 from jaxdiff._safe.limits.series import Algebra, Series, Tag
 from jaxdiff._safe.limits.sites import Locus, Opener
 from jaxdiff._safe.rewrite import Rewriter
-from jaxdiff._safe.squares import floored, is_variance, rearranges
+from jaxdiff._safe.squares import floored, is_variance
 
 _SPANS = (6, 10, 16)  # Each pole that cancels uses up an order.
 
@@ -64,18 +64,24 @@ class _Search:
             and not (builder.in_rule and is_repaired(step.source_info))
             for opener in sites.openers(forms, step, builder.repairs_values or step in tested)
         )
-        first, copied = defaultdict(list), _copied([group[0].locus for group in groups])
+        first = defaultdict(list)
         for group in groups:
             first[group[0].result[0].step].append(group)
         for step in steps:
             self._roots.let_out(step)
             for group in first[step]:
-                is_new = any(x.result[0].step not in self._resolved for x in group)
-                is_shared = group[0].locus in copied
-                if is_new and (is_shared or not _is_lone_switch(group)):
-                    self._settle(group, is_shared=is_shared)
-                    for further in _by_locus(y for x in group for y in sites.beyond(forms, x)):
-                        self._settle(further)
+                if all(x.result[0].step in self._resolved for x in group):
+                    continue
+                if _is_lone_switch(group):
+                    self._leave_kink(group)
+                    continue
+                self._settle(group)
+                for further in _by_locus(y for x in group for y in sites.beyond(forms, x)):
+                    self._settle(further)
+        builder.kinks = sides.compared([*builder.kinks, *sides.inner_kinks(forms)])
+        for kink in () if builder.is_inner else builder.kinks:
+            if kink.is_shared:
+                kink.follow(kink.sign)
         self._is_done = True
         self._refuse()
         self._jumps.refuse()
@@ -90,9 +96,29 @@ class _Search:
         if self._is_done:
             self._refuse()
 
-    def _settle(
-        self, openers: Sequence[Opener], root: Root | None = None, is_shared: bool = False
-    ) -> None:
+    def _leave_kink(self, openers: Sequence[Opener], is_shared: bool = False) -> None:
+        locus = openers[0].locus
+        kink = sides.Kink(functools.partial(self._take_side, openers), locus, is_shared)
+        if locus.unit == 1 and not locus.partner:
+            kink = kink.at(self._forms, locus.pivots[0][0], locus.target)
+        self._builder.kinks.append(kink)
+
+    def _take_side(self, openers: Sequence[Opener], side: int) -> None:
+        builder = self._builder
+        repair, region, _ = self._expand(
+            [x._replace(locus=x.locus._replace(sides=(side, -side))) for x in openers]
+        )
+        for view, verdict, users in reversed(region.ends):
+            if verdict.has_kink and side not in verdict.followed:
+                users = builder.users(view[0]) if users is None else users
+                builder.replace(view[0], repair.repaired(view, verdict, []), users)
+        if self._is_done:
+            builder.refresh()
+
+    def _expand(
+        self, openers: Sequence[Opener], root: Root | None = None
+    ) -> tuple[Repair, Region, View | None]:
+        """The series about a locus, and the multiple of its t that the program computes."""
         builder, (start, locus, *_) = self._builder, openers[0]
 
         def current(x: View) -> View:
@@ -113,10 +139,15 @@ class _Search:
             if all(end.verdict.series.error >= 2 + locus.unit for end in region.ends):
                 break
         total = next((x.total[0] for x in openers if x.total), None)
-        repair = Repair(point, totals, total, max(x.blur for x in openers))
-        # Kinks that part ways may cancel later, so they all take one side.
-        is_shared |= sum(end.verdict.has_kink for end in region.ends) > 1
-        self._close(repair, region, root, total, is_shared)
+        return Repair(point, totals, total, max(x.blur for x in openers)), region, total
+
+    def _settle(self, openers: Sequence[Opener], root: Root | None = None) -> None:
+        repair, region, total = self._expand(openers, root)
+        # Kinks that part ways may cancel later, so they will all take one side.
+        kinks = sum(end.verdict.has_kink for end in region.ends)
+        self._close(repair, region, root, total, kinks > 1)
+        if kinks:
+            self._leave_kink(openers, kinks > 1)
         found = {end.view: end.verdict.suspects for end in (*region.hidden, *region.ends)}
         doubts = [(view, suspects) for view, suspects in found.items() if suspects]
         factors = _by_locus(y for x in openers for y in sites.by_factor(self._forms, x))
@@ -124,7 +155,7 @@ class _Search:
             for group in factors:
                 self._settle(group)
             return
-        lost = [(x, [y for y, _ in pivots]) for x in region.lost]
+        lost = [(x, [y for y, _ in repair.point.locus.pivots]) for x in region.lost]
         strays = [((y, None), self._forms.divisors(y)) for y in self._selects(region.strays)]
         self._doubts += [(repair, *x) for x in (*doubts, *lost, *strays)]
 
@@ -159,9 +190,11 @@ class _Search:
             users = before if end.users is None else end.users
             conditions: list[Series] | None = None
             self._roots.has_jump |= verdict.has_jump and node in builder.outputs
-            if is_shared and verdict.has_kink:
-                conditions = None if verdict.side in verdict.followed else []
-            elif verdict.is_needed and not self._is_term(end):
+            if (
+                verdict.is_needed
+                and not (is_shared and verdict.has_kink)
+                and not self._is_term(end)
+            ):
                 conditions = verdict.conditions(builder.flattens)
             if conditions is not None and region.is_covered(end.view, done):
                 continue
@@ -219,17 +252,6 @@ def _by_locus(openers: Iterable[Opener]) -> list[list[Opener]]:
     for opener in openers:
         groups[opener.locus].append(opener)
     return list(groups.values())
-
-
-def _copied(loci: Sequence[Locus]) -> set[Locus]:
-    """The loci of which one has its pivot from another's, by indexing or the like."""
-    plain = {(x.pivots[0][0], x.target): x for x in loci if x.unit == 1 and not x.partner}
-    found = set()
-    for (node, target), locus in plain.items():
-        while node.step and rearranges(node.step):
-            node = node.step.operands[0]
-            found |= {locus, plain[node, target]} if (node, target) in plain else set()
-    return found
 
 
 def _is_lone_switch(openers: Sequence[Opener]) -> bool:
