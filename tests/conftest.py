@@ -7,6 +7,8 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests import gpu
+
 # Tests start other processes, which need their share of the GPU's memory.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
@@ -24,6 +26,15 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--emulate-gpu", action="store_true", help="compute as tests/gpu.py says")
+
+
+def pytest_configure(config):
+    if config.getoption("--emulate-gpu"):
+        gpu.emulate()
 
 
 @pytest.fixture
