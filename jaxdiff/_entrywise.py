@@ -124,3 +124,14 @@ def signed_power(x: jax.Array, q: float) -> jax.Array:
     magnitude = real_product(phase.conj(), x)
     power = jnp.where(magnitude == 0, 0, jnp.where(magnitude == 0, 1, magnitude) ** q)
     return times(phase, power, unit)
+
+
+@jax.custom_jvp
+def flushed(x: jax.Array) -> jax.Array:
+    """Returns `x` with 0 for each subnormal part, whose reciprocal overflows, as a CPU does."""
+    if jnp.iscomplexobj(x):
+        return lax.complex(flushed(x.real), flushed(x.imag))
+    return jnp.where(jnp.abs(x) < jnp.finfo(x.dtype).tiny, 0, x)
+
+
+flushed.defjvp(lambda primals, tangents: (flushed(*primals), *tangents))
