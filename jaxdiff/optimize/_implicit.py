@@ -17,6 +17,7 @@ from jaxdiff._core.ir import is_inexact, replaced
 from jaxdiff._entrywise import times
 from jaxdiff._rule import custom_vjp
 from jaxdiff._sharding import vary_alike, varying_axes
+from jaxdiff.optimize._precision import current_precision
 from jaxdiff.optimize._vector import Arrays
 
 # Takes a function of the operands and a cotangent for it, and returns those of the moving operands.
@@ -43,6 +44,8 @@ def with_rule(rule: Rule, result: Arrays, success: jax.Array, operands: Any) -> 
         moving = [p.value if p.perturbed and is_inexact(p.value) else None for p in leaves]
         return result, (result, success.value, values, moving)
 
+    # JAX calls this, and with it the rules in the user's function, after the solver has returned.
+    @jax.default_matmul_precision(current_precision())
     def backward(residuals: Any, cotangents: Any) -> tuple[None, None, list[Any]]:
         result, success, values, moving = residuals
         chosen = [p is not None for p in moving]

@@ -17,12 +17,14 @@ from jaxdiff.optimize._bounds import checked_bounds
 from jaxdiff.optimize._cache import run_compiled
 from jaxdiff.optimize._minimum_rule import Operands, with_derivatives
 from jaxdiff.optimize._parameters import conjugate, filled, is_none, is_parameter, parameters
+from jaxdiff.optimize._precision import full_precision
 from jaxdiff.optimize._result import MinimizeResult
 from jaxdiff.optimize._shards import separate_axes
 from jaxdiff.optimize._trace import apply, trace
 from jaxdiff.optimize._vector import Arrays
 
 
+@full_precision()
 def minimize(
     fun: Callable[..., Any],
     params: Any,
@@ -40,7 +42,7 @@ def minimize(
     It succeeds only at a local minimum, and otherwise says why it stopped. When the optimiser is
     nearly done, Newton steps go on until rounding stops them, so the test does not depend on the
     units of the loss or of any parameter. A step to where the loss or its gradient is not finite
-    is shortened.
+    is shortened. Matrix products and convolutions have full precision, unless you have chosen one.
 
     `params`, `value` and `aux` of the result have implicit derivatives, of any mode and order, in
     `args`, `bounds` and the values that `fun` closes over. They are NaN after a failure or at a

@@ -11,6 +11,7 @@ from jax.extend.core import Jaxpr
 from jaxdiff._core.compat import open_jaxpr, without_consts
 from jaxdiff._core.ir import replaced
 from jaxdiff.optimize._parameters import traced_leaves
+from jaxdiff.optimize._precision import at_full_precision
 
 
 class Traced(NamedTuple):
@@ -31,7 +32,8 @@ def trace(fun: Callable[[Any, Any], Any], x: Sequence[Any], args: Any, *, intege
 
     closed, shapes = jax.make_jaxpr(flat, return_shape=True)(dynamic, x)
     jaxpr, consts = open_jaxpr(closed)
-    return Traced(without_consts(jaxpr), [*consts, *dynamic], jax.tree.structure(shapes))
+    jaxpr = at_full_precision(without_consts(jaxpr))
+    return Traced(jaxpr, [*consts, *dynamic], jax.tree.structure(shapes))
 
 
 def apply(jaxpr: Jaxpr, operands: Sequence[Any], x: Sequence[jax.Array]) -> list[jax.Array]:

@@ -15,6 +15,7 @@ from jaxdiff.optimize._fixed_point.derivative import pull_back
 from jaxdiff.optimize._fixed_point.iterate import Criterion, iterate
 from jaxdiff.optimize._fixed_point.trace import trace_step
 from jaxdiff.optimize._implicit import with_rule
+from jaxdiff.optimize._precision import full_precision
 from jaxdiff.optimize._trace import apply
 from jaxdiff.optimize._vector import Arrays
 
@@ -36,6 +37,7 @@ class FixedPointResult(NamedTuple):
     steps: jax.Array
 
 
+@full_precision()
 def fixed_point(
     fun: Callable[..., Any], init: Any, *args: Any, tol: float | None = None, max_steps: int = 1000
 ) -> FixedPointResult:
@@ -48,6 +50,8 @@ def fixed_point(
     If the iteration does not converge, `success` is False and derivatives are NaN. They are also
     NaN if their own solve does not converge. A cotangent that is exactly zero gives zero in either
     case, so a failed result can be masked out.
+
+    Matrix products and convolutions in `fun` have full precision, unless you have chosen one.
 
     Args:
         fun: A pure function whose iterates converge. It returns the structure, shapes and dtypes
