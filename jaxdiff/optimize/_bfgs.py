@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from jaxdiff._inputs import is_concrete
 from jaxdiff._sharding import vary_over
 from jaxdiff.optimize import _inverse_hessian as hessian
 from jaxdiff.optimize._inverse_hessian import SCALINGS, dot
@@ -16,6 +17,8 @@ from jaxdiff.optimize._line_search import line_search
 from jaxdiff.optimize._parameters import Layout, conjugate, filled, parameters, real_dtype
 from jaxdiff.optimize._rows import Rows, rows_of
 from jaxdiff.optimize._shards import axes_of, separate_axes
+
+_MAX_BYTES = 2**30
 
 
 class BFGSState(NamedTuple):
@@ -53,7 +56,10 @@ class BFGSState(NamedTuple):
 
 
 def bfgs(
-    method: str = "ssbfgs", *, max_bytes: float = 2**30, sharding: jax.NamedSharding | None = None
+    method: str = "ssbfgs",
+    *,
+    max_bytes: float = _MAX_BYTES,
+    sharding: jax.NamedSharding | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """BFGS with a dense inverse Hessian and optax's zoom line search. Use it as `optax.lbfgs()`.
 
@@ -66,7 +72,8 @@ def bfgs(
         method: `"bfgs"`, `"ssbfgs"` (self-scaled BFGS) or `"ssbroyden"` (self-scaled Broyden, which
             is often the best for small networks that must reach a high accuracy).
         max_bytes: The most that the inverse Hessian may take on one device. The default, 1 GiB,
-            holds 16,384 real parameters in float32 and 11,585 in float64.
+            holds 16,384 real parameters in float32 and 11,585 in float64. A traced limit counts as
+            the default, so give `optax.inject_hyperparams` `static_args="max_bytes"` with yours.
         sharding: Splits the inverse Hessian by rows, as `jax.NamedSharding(mesh, jax.P("rows"))`
             does, for any number of parameters. They must lie on that mesh, split or not.
 
@@ -96,6 +103,8 @@ def bfgs(
             f"bfgs: `method` must be one of {list(SCALINGS)}, got {method!r}. There is no learning "
             "rate: a line search sets each step."
         )
+    if isinstance(max_bytes, jax.Array) and not max_bytes.ndim:  # From `optax.inject_hyperparams`.
+        max_bytes = max_bytes.item() if is_concrete(max_bytes) else _MAX_BYTES
     if not isinstance(max_bytes, int | float | np.number) or not max_bytes > 0:
         raise ValueError(f"bfgs: `max_bytes` must be a positive number, got {max_bytes!r}.")
     return _transformation(method, float(max_bytes), rows_of(sharding))
@@ -115,7 +124,8 @@ def _transformation(
                 f"bfgs: {layout.size:,} real parameters need an inverse Hessian of {needed:,} "
                 f"bytes on a device, above the limit of {max_bytes:,.0f}. Use optax.lbfgs(), whose "
                 "memory is linear, split the matrix over more devices with `sharding`, or raise "
-                f"the limit: bfgs(max_bytes={needed})."
+                f"the limit: bfgs(max_bytes={needed}). In optax.inject_hyperparams, that needs "
+                "static_args='max_bytes'."
             )
         return vary_over(axes_of(found), _initial_state(rows, found))
 
@@ -158,7 +168,9 @@ def _step(
     if params is None or value is None or grad is None or value_fn is None:
         raise TypeError(
             "bfgs: the line search needs the loss. Call "
-            "update(grad, state, params, value=value, grad=grad, value_fn=loss)."
+            "update(grad, state, params, value=value, grad=grad, value_fn=loss). A wrapper must "
+            "pass these keywords on: to put ms = optax.MultiSteps(...) in a chain, write "
+            "optax.GradientTransformationExtraArgs(ms.init, ms.update)."
         )
     found = parameters("bfgs", params)
     layout = Layout(found)

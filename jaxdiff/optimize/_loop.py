@@ -1,5 +1,6 @@
 """The loop of `minimize`: takes steps, keeps the best point, and decides why it stopped."""
 
+from collections import OrderedDict
 from typing import Any, NamedTuple
 
 import jax
@@ -25,6 +26,7 @@ _MOST_UNMOVED, _MOST_IDLE = 2, 30
 _LONG_SEARCH = 20  # Evaluations.
 
 _SEARCHES = BFGSState, optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState
+_WRAPPERS = optax.InjectStatefulHyperparamsState, optax.ApplyIfFiniteState
 
 
 class _Run(NamedTuple):
@@ -92,8 +94,10 @@ def run(
         # Searches that run out of trials only creep. Newton's steps may do better.
         if gtol is None:
             idle = jnp.where(evaluations >= _LONG_SEARCH, run.idle + _MOST_IDLE // 5, idle)
+        acted = _has_acted(state, run.state)
+        unmoved, idle = jnp.where(acted, unmoved, run.unmoved), jnp.where(acted, idle, run.idle)
         # Other optimisers rest or climb by design, in a warm-up or on their momentum.
-        if isinstance(_last(state), _SEARCHES):
+        if isinstance(_layers(state)[-1], _SEARCHES):
             stuck |= (unmoved >= _MOST_UNMOVED) | (idle >= _MOST_IDLE)
         if progress:
             bar.show(run.steps + 1, max_steps, best.value)
@@ -241,8 +245,9 @@ def _step(
         with jax.numpy_dtype_promotion("standard"):
             return allowed(pack(optax.apply_updates(params, shorter)))
 
-    last, tries = _last(new), jnp.zeros_like(point.value, jnp.int32)
-    if box.lower is None and _knows_next_point(last, params, point):
+    (*wrappers, last), tries = _layers(new), jnp.zeros_like(point.value, jnp.int32)
+    # A wrapper that withholds a step keeps the state of an earlier search.
+    if box.lower is None and not wrappers and _knows_next_point(last, params, point):
         point = Point(after(1), last.value, pack(conjugate(last.grad)))
     else:
         point, tries = loop(
@@ -250,7 +255,8 @@ def _step(
             lambda carry: (objective.at(after(0.5 ** carry[1].astype(space.dtype))), carry[1] + 1),
             (point, tries),
         )
-    return point, new, pack(updates), tries + _search_evaluations(state, new)
+    searched = jnp.where(_has_acted(new, state), _search_evaluations(state, new), 0)
+    return point, new, pack(updates), tries + searched
 
 
 def _knows_next_point(last: Any, params: Any, point: Point) -> bool:
@@ -261,11 +267,22 @@ def _knows_next_point(last: Any, params: Any, point: Point) -> bool:
     return (zoom or isinstance(last, BFGSState)) and last.value.dtype == point.value.dtype
 
 
-def _last(state: Any) -> Any:
-    """The state of the last transformation in a chain."""
-    while type(state) is tuple and state:
-        state = state[-1]
-    return state
+def _layers(state: Any) -> list[Any]:
+    """The states of the wrappers that hand on the last transformation's step, and then its own."""
+    while type(state) in (tuple, OrderedDict) and state:  # Of `chain`, and of `named_chain`.
+        state = state[-1 if type(state) is tuple else next(reversed(state))]
+    if isinstance(state, optax.MultiStepsState):
+        return [state, *_layers(state.inner_opt_state)]
+    return [state, *_layers(state.inner_state)] if isinstance(state, _WRAPPERS) else [state]
+
+
+def _has_acted(new: Any, old: Any) -> Any:
+    """False for a step on which `optax.MultiSteps` has only gathered a gradient."""
+    acted = True
+    for after, before in zip(_layers(new), _layers(old), strict=True):
+        if isinstance(after, optax.MultiStepsState):
+            acted &= after.gradient_step != before.gradient_step
+    return acted
 
 
 def _searches(state: Any) -> list[Any]:

@@ -81,8 +81,9 @@ def minimize(
             f"minimize: `args` must be a tuple, got {type(args).__name__}. Write args=(data,)."
         )
     optimizer = bfgs() if optimizer is None else optimizer
-    if isinstance(optimizer, optax.MultiSteps):
-        optimizer = optimizer.gradient_transformation()
+    # A line search needs the keywords that `MultiSteps.gradient_transformation` would drop.
+    if isinstance(getattr(getattr(optimizer, "update", None), "__self__", None), optax.MultiSteps):
+        optimizer = optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
     if not isinstance(optimizer, optax.GradientTransformation):
         raise TypeError(
             f"minimize: `optimizer` must be an optax transformation, got {optimizer!r}. "
