@@ -13,7 +13,7 @@ from jaxdiff.optimize._explicit import on_explicit_axes
 from jaxdiff.optimize._line_search import repelling
 from jaxdiff.optimize._objective import Objective, Point
 from jaxdiff.optimize._parameters import conjugate
-from jaxdiff.optimize._progress import Progress
+from jaxdiff.optimize._progress import Leg, Progress
 from jaxdiff.optimize._result import MinimizeResult, Status
 from jaxdiff.optimize._shards import axes_of
 from jaxdiff.optimize._vector import Vector, choose, each, loop, maximum, where
@@ -57,8 +57,9 @@ def run(
     gtol: jax.Array | None,
     max_steps: jax.Array,
     progress: bool,
-) -> tuple[MinimizeResult, jax.Array]:
-    """Minimises from `x`, and says whether the loss is smooth at the end.
+    leg: Leg | None,
+) -> tuple[MinimizeResult, _Run]:
+    """Minimises from `x`, or runs one `leg` of that, and also returns the loop's last state.
 
     The result's `params` and `grad` are vectors, and it has no `aux`.
     """
@@ -155,6 +156,19 @@ def run(
     def stepping(run: _Run) -> jax.Array:
         return ~seems_done(run) & ~run.stuck & (run.steps < max_steps)
 
+    def whole(run: _Run) -> _Run:
+        return loop(lambda r: r.status == _RUNNING, lambda r: judged(loop(stepping, step, r)), run)
+
+    def part(run: _Run, until: int) -> _Run:
+        def paused(run: _Run) -> jax.Array:
+            return stepping(run) & (run.steps >= until)
+
+        def advance(run: _Run) -> _Run:
+            run = loop(lambda run: stepping(run) & ~paused(run), step, run)
+            return jax.lax.cond(paused(run), lambda run: run, judged, run)
+
+        return loop(lambda run: (run.status == _RUNNING) & ~paused(run), advance, run)
+
     zero, nearness = jnp.zeros((), jnp.int32), jnp.full((), eps**0.4, space.dtype)
     first = _Run(
         point=start,
@@ -180,9 +194,7 @@ def run(
         compliance = _compliance(start, objective.near(start.x - nudge))
         first = first._replace(compliance=compliance, evaluations=zero + 2)
     try:
-        end = loop(
-            lambda run: run.status == _RUNNING, lambda run: judged(loop(stepping, step, run)), first
-        )
+        end = whole(first) if leg is None else first if leg.state is None else part(*leg)
     except TypeError as error:
         if axes_of(x) and not all(isinstance(search, BFGSState) for search in _searches(state)):
             raise TypeError(
@@ -203,7 +215,7 @@ def run(
         resets=sum((s.resets for s in _searches(end.state) if isinstance(s, BFGSState)), zero),
         state=end.state,
     )
-    return result, end.smooth
+    return result, end
 
 
 def _compliance(old: Point, new: Point) -> jax.Array:

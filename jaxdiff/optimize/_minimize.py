@@ -1,5 +1,6 @@
 """The public `minimize`: checks its arguments, and joins the trace, the loop and the rules."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from jaxdiff.optimize._cache import run_compiled
 from jaxdiff.optimize._minimum_rule import Operands, with_derivatives
 from jaxdiff.optimize._parameters import conjugate, filled, is_none, is_parameter, parameters
 from jaxdiff.optimize._precision import full_precision
+from jaxdiff.optimize._progress import Leg, Progress, can_call_back
 from jaxdiff.optimize._result import MinimizeResult
 from jaxdiff.optimize._shards import separate_axes
 from jaxdiff.optimize._trace import apply, trace
@@ -109,10 +111,20 @@ def minimize(
     axes = separate_axes("minimize", lambda x: loss(x)[0], start, gtol, max_steps, limits)
     start = vary_over(axes, start)
     plain, both = (trace(f, start, (fixed, *args), integers=True) for f in (loss, with_gradient))
-    options = _Options(optimizer, tree, bool(has_aux), bool(progress))
-    operands = Operands(start, limits, plain.operands, both.operands)
-    result = run_compiled(_solve, (plain.jaxpr, both.jaxpr), 1, options, operands, gtol, max_steps)
-    if progress and not is_staging():
+    options = _Options(optimizer, tree, bool(has_aux), bool(progress) and can_call_back())
+    inputs = Operands(start, limits, plain.operands, both.operands), gtol, max_steps
+    solve = functools.partial(run_compiled, _solve, (plain.jaxpr, both.jaxpr), 1, options, *inputs)
+    if options.progress or not progress:
+        result, _ = solve(None)
+    elif is_staging() or any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(inputs)):
+        raise RuntimeError(
+            "minimize: under jit, vmap or a derivative, the progress bar needs a callback, and JAX "
+            "runs those on its CPU backend, which JAX_PLATFORMS leaves out. Add it, as in "
+            "JAX_PLATFORMS=cuda,cpu, which still computes on the GPU, or pass progress=False."
+        )
+    else:
+        result = Progress().drive(solve, max_steps)
+    if options.progress and not is_staging():
         jax.block_until_ready(result)  # Or a notebook would draw the bar under a later cell.
     return result._replace(
         params=filled(tree.unflatten(result.params), params),
@@ -131,26 +143,33 @@ class _Options(NamedTuple):
 
 
 def _solve(
-    plain: Jaxpr, both: Jaxpr, options: _Options, operands: Operands, gtol: Any, max_steps: Any
-) -> MinimizeResult:
-    """The result, with lists of leaves for its `params`, `grad` and `aux`."""
+    plain: Jaxpr,
+    both: Jaxpr,
+    options: _Options,
+    operands: Operands,
+    gtol: Any,
+    max_steps: Any,
+    leg: Leg | None,
+) -> tuple[MinimizeResult, Any]:
+    """The result, with lists of leaves for `params`, `grad` and `aux`, and a `leg`'s last state."""
     gtol = None if gtol is None else jnp.asarray(jax.lax.stop_gradient(gtol), float)
     max_steps = jnp.asarray(max_steps, jnp.int32)
     fixed = jax.lax.stop_gradient(operands)
     objective, optimizer = fixed.objective(both), optax.with_extra_args_support(options.optimizer)
     space = objective.space
     start = space.pack(fixed.start)
-    result, smooth = _loop.run(
-        objective, optimizer, options.tree, start, gtol, max_steps, options.progress
+    result, end = _loop.run(
+        objective, optimizer, options.tree, start, gtol, max_steps, options.progress, leg
     )
-    result = with_derivatives(result, result.success & smooth, plain, both, operands, max_steps)
+    result = with_derivatives(result, result.success & end.smooth, plain, both, operands, max_steps)
     params = space.unpack(result.params)
-    return result._replace(
+    result = result._replace(
         params=params,
         grad=conjugate(space.unpack(result.grad)),
         aux=apply(plain, operands.plain, params)[1:] if options.has_aux else None,
         evaluations=result.evaluations + int(options.has_aux),
     )
+    return result, None if leg is None else end
 
 
 def _strongly_typed(start: Any) -> Any:

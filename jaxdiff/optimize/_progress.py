@@ -1,12 +1,32 @@
-"""A progress bar that a compiled loop drives."""
+"""A progress bar that a compiled loop drives, or the host where JAX cannot call back."""
 
-from typing import Any
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxdiff._sharding import manual_axes
+from jaxdiff.optimize._result import MinimizeResult, Status
+
+_LEG_SECONDS = 0.1
+
+
+class Leg(NamedTuple):
+    """A part of a run: from the loop's `state` to step `until`. With no state, it only sets up."""
+
+    state: Any
+    until: int
+
+
+def can_call_back() -> bool:
+    """JAX puts the arguments of every callback on a CPU device, which `JAX_PLATFORMS` may omit."""
+    try:
+        return bool(jax.local_devices(backend="cpu"))
+    except RuntimeError:
+        return False
 
 
 class Progress:
@@ -25,6 +45,19 @@ class Progress:
             due &= lax.axis_index(axes) == 0
         report = self._close if last else self._draw
         lax.cond(due, lambda: jax.debug.callback(report, steps, total, value), lambda: None)
+
+    def drive(
+        self, solve: Callable[[Leg], tuple[MinimizeResult, Any]], total: int
+    ) -> MinimizeResult:
+        """Runs leg after leg, which takes the same steps as one loop, and draws between them."""
+        (result, state), stride = solve(Leg(None, 0)), 1
+        while int(result.status) not in list(Status):
+            self._draw(result.steps, total, result.value)
+            begun, until = time.monotonic(), min(int(result.steps) + stride, total)
+            result, state = jax.block_until_ready(solve(Leg(state, until)))
+            stride = 2 * stride if time.monotonic() - begun < _LEG_SECONDS else -(-stride // 2)
+        self._close(result.steps, total, result.value)
+        return result
 
     def _draw(self, steps: Any, total: Any, value: Any) -> None:
         if self._bar is None:

@@ -323,6 +323,32 @@ def test_progress(capsys):
     assert "callback" not in module.mlir_module()
 
 
+@pytest.mark.slow
+def test_progress_without_a_cpu_backend(capsys, monkeypatch):
+    def solve(x, progress=True, **options):
+        return minimize(rosenbrock, x, progress=progress, **options)
+
+    def local_devices(process_index=None, backend=None):
+        raise RuntimeError(f"Unknown backend {backend}. Available backends are ['cuda']")
+
+    expected = solve(START, False)
+    monkeypatch.setattr(jax, "local_devices", local_devices)
+    monkeypatch.delattr(jax.debug, "callback")
+    result = solve(START)
+    bar = capsys.readouterr().err
+    assert f"{result.steps}/{result.steps}" in bar and "loss=" in bar and bar.count("\n") == 1
+    assert result.success
+    assert (result.steps, result.evaluations) == (expected.steps, expected.evaluations)
+    assert_allclose(result.params, 1, atol=1e-11)
+    for max_steps in (0, 6):
+        result = solve(START, max_steps=max_steps)
+        assert (result.status, result.steps) == (Status.OUT_OF_STEPS, max_steps)
+    assert solve(START * np.nan).status == Status.NON_FINITE_START
+    for transform in (jax.jit, jax.vmap):
+        with pytest.raises(RuntimeError, match="JAX_PLATFORMS=cuda,cpu"):
+            transform(solve)(np.ones((2, 2)) if transform is jax.vmap else START)
+
+
 @pytest.mark.parametrize(
     ("call", "error", "match"),
     [
