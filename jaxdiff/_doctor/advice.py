@@ -2,7 +2,15 @@
 
 import re
 
-from jaxdiff._doctor.compatibility import OLDEST_DRIVER, best_cuda, driver_runs, install_command
+from jaxdiff._doctor.compatibility import (
+    OLDEST_DRIVER,
+    best_cuda,
+    card_fix,
+    driver_runs,
+    install_command,
+    old_cards,
+    switch_command,
+)
 from jaxdiff._doctor.installation import Installation
 
 _SUSPECTS = ("XLA_FLAGS", "LD_LIBRARY_PATH", "LD_PRELOAD")
@@ -35,10 +43,12 @@ def advice_for(error: str, found: Installation) -> str | None:
     if says(r"DRIVER_MISMATCH|does not match DSO version"):
         return "The NVIDIA driver was updated but the old one is still loaded. Reboot."
     if says(r"INSUFFICIENT_DRIVER|driver version is insufficient"):
-        return _old_driver(found) or "Update the NVIDIA driver."
+        return _too_old(found) or "Update the NVIDIA driver."
+    if says(r"no kernel image|NO_BINARY_FOR_GPU|\bsm_\d+|compute capability") and card_fix(found):
+        return card_fix(found)
     if says(r"Unable to load (CUDA|cu)|Outdated \w+ installation|libcu\w+\.so|ptxas|libdevice"):
         command = install_command(found, best_cuda(found, found.cuda_plugins or [12, 13]))
-        return _old_driver(found) or f"{_unset(found)}Install NVIDIA's libraries: {command}"
+        return _too_old(found) or f"{_unset(found)}Install NVIDIA's libraries: {command}"
     return None
 
 
@@ -57,7 +67,7 @@ def platforms_fix(error: str, found: Installation) -> str | None:
 
 def gpu_fix(error: str, found: Installation) -> str:
     """How to get JAX onto a GPU, given what the plugins said, which may be nothing."""
-    advice = _old_driver(found) or advice_for(error, found)
+    advice = _too_old(found) or advice_for(error, found)
     if not found.cuda_plugins:
         if error and not found.asks_for_gpu:
             return advice or "Repair or uninstall the plugin that failed."
@@ -70,9 +80,14 @@ def gpu_fix(error: str, found: Installation) -> str:
     return advice or f"Check the driver with nvidia-smi.\n{reinstall(found)}"
 
 
-def _old_driver(found: Installation) -> str | None:
-    """The fix, if the driver is too old for every installed CUDA plugin."""
-    if not found.cuda_plugins or driver_runs(found, cuda := min(found.cuda_plugins)):
+def _too_old(found: Installation) -> str | None:
+    """The fix, if all the cards or the driver are too old for every installed CUDA plugin."""
+    if not found.cuda_plugins:
+        return None
+    cuda = min(found.cuda_plugins)
+    if found.cards and old_cards(found, cuda) == found.cards:
+        return card_fix(found)
+    if driver_runs(found, cuda):
         return None
     fix = (
         f"CUDA {cuda} needs NVIDIA driver {OLDEST_DRIVER[cuda]} or later, but this is "
@@ -81,13 +96,13 @@ def _old_driver(found: Installation) -> str | None:
     older = best_cuda(found, list(OLDEST_DRIVER))
     if not driver_runs(found, older):
         return f"{fix}."
-    uninstall = f"pip uninstall jax-cuda{cuda}-plugin jax-cuda{cuda}-pjrt"
-    return f"{fix}, or run: {uninstall} && {install_command(found, older)}"
+    return f"{fix}, or run: {switch_command(found, cuda, older)}"
 
 
 def reinstall(found: Installation) -> str:
     """The fix of last resort."""
-    return f"{_unset(found)}Install into a fresh virtual environment: {install_command(found)}"
+    command = install_command(found, min(OLDEST_DRIVER) if card_fix(found) else None)
+    return f"{_unset(found)}Install into a fresh virtual environment: {command}"
 
 
 def _unset(found: Installation) -> str:

@@ -1,4 +1,4 @@
-"""Runs the probe in a child process, and outlives it however it ends."""
+"""Runs the probe or a tool in a child process, and outlives it however it ends."""
 
 import contextlib
 import json
@@ -70,7 +70,9 @@ def run_probe(timeout: float, *, skip: Iterable[str] = (), **environment: str) -
     with tempfile.TemporaryDirectory(prefix="jaxdiff-", ignore_cleanup_errors=True) as directory:
         journal, output = Path(directory, "journal"), Path(directory, "output")
         journal.touch()
-        process = _spawn([str(journal), str(timeout), *skip], environment, output)
+        flags = [flag for name, flag in _FLAGS.items() if getattr(sys.flags, name)]
+        probe = [sys.executable, *flags, "-m", "jaxdiff._doctor.probe"]
+        process = _spawn([*probe, str(journal), str(timeout), *skip], environment, output)
         try:
             status = _wait(process, journal, timeout)
         finally:
@@ -78,13 +80,25 @@ def run_probe(timeout: float, *, skip: Iterable[str] = (), **environment: str) -
         return Run(_read_events(journal), _read_end(output), status)
 
 
+def output_of(command: list[str], timeout: float) -> str:
+    """What a tool prints within `timeout` seconds. It is empty if there is no such tool."""
+    with tempfile.TemporaryDirectory(prefix="jaxdiff-", ignore_cleanup_errors=True) as directory:
+        output = Path(directory, "output")
+        with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+            process = _spawn(command, {}, output)
+            try:
+                process.wait(timeout)
+            finally:
+                _stop(process)
+        return _read_end(output)
+
+
 def _spawn(
-    arguments: list[str], environment: Mapping[str, str], output: Path
+    command: list[str], environment: Mapping[str, str], output: Path
 ) -> subprocess.Popen[bytes]:
-    flags = [flag for name, flag in _FLAGS.items() if getattr(sys.flags, name)]
     with output.open("wb") as file:
         return subprocess.Popen(
-            [sys.executable, *flags, "-m", "jaxdiff._doctor.probe", *arguments],
+            command,
             env={**os.environ, **_SETTINGS, **environment},
             stdin=subprocess.DEVNULL,
             stdout=file,

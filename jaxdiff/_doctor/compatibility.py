@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from jaxdiff._doctor.cards import Card
 from jaxdiff._doctor.diagnosis import Problem
 from jaxdiff._doctor.installation import Installation, release
 
@@ -10,7 +11,9 @@ from jaxdiff._doctor.installation import Installation, release
 OLDEST_JAX, FIRST_UNSUPPORTED_JAX = "0.10.2", "0.13"
 SUPPORTED = f">={OLDEST_JAX},<{FIRST_UNSUPPORTED_JAX}"
 
+# For each major CUDA version, as JAX's installation guide gives them.
 OLDEST_DRIVER = {12: 525, 13: 580}
+OLDEST_CAPABILITY = {12: (5, 2), 13: (7, 5)}
 
 
 def package_problems(found: Installation) -> Iterator[Problem]:
@@ -26,6 +29,7 @@ def package_problems(found: Installation) -> Iterator[Problem]:
     for cuda in found.cuda_plugins:
         yield from _plugin_problems(found, cuda)
     yield from _cuda_conflicts(found)
+    yield from _card_problems(found)
 
 
 def install_command(found: Installation, cuda: int | None = None) -> str:
@@ -39,8 +43,35 @@ def install_command(found: Installation, cuda: int | None = None) -> str:
 
 
 def best_cuda(found: Installation, choices: list[int]) -> int:
-    """The newest of the major CUDA versions `choices` that the driver can run."""
-    return max((cuda for cuda in choices if driver_runs(found, cuda)), default=min(choices))
+    """The newest of the major CUDA versions `choices` that the driver runs and that loses no card.
+
+    If the cards are unknown, that is the oldest.
+    """
+    needless = old_cards(found, min(choices))
+    fit = (c for c in choices if driver_runs(found, c) and old_cards(found, c) == needless)
+    return max(fit, default=min(choices)) if found.cards else min(choices)
+
+
+def old_cards(found: Installation, cuda: int) -> list[Card]:
+    """The cards that this major CUDA version does not support."""
+    return [card for card in found.cards if card.capability < OLDEST_CAPABILITY.get(cuda, (0, 0))]
+
+
+def switch_command(found: Installation, old: int, new: int) -> str:
+    """The command that replaces the plugin for one major CUDA version with that for another."""
+    return f"pip uninstall {' '.join(_halves(old))} && {install_command(found, new)}"
+
+
+def card_fix(found: Installation) -> str | None:
+    """The fix, if a card is too old for every installed CUDA plugin."""
+    if not found.cuda_plugins or not (old := old_cards(found, cuda := min(found.cuda_plugins))):
+        return None
+    older, fixes = min(OLDEST_CAPABILITY), []
+    if old_cards(found, older) != old:
+        fixes.append(f"Use CUDA {older}: {switch_command(found, cuda, older)}")
+    if old != found.cards:
+        fixes.append("To use only the newer cards, name them in CUDA_VISIBLE_DEVICES.")
+    return "\n".join(fixes) or "JAX does not support so old a card. Set JAX_PLATFORMS=cpu."
 
 
 def driver_runs(found: Installation, cuda: int) -> bool:
@@ -129,6 +160,23 @@ def _cuda_conflicts(found: Installation) -> Iterator[Problem]:
             "If another package, such as PyTorch, needs them, use builds of both for one CUDA "
             f"version. Otherwise run: {commands}",
         )
+
+
+def _card_problems(found: Installation) -> Iterator[Problem]:
+    if (fix := card_fix(found)) is None:
+        return
+    old = old_cards(found, cuda := min(found.cuda_plugins))
+    # CUDA numbers cards in another order than nvidia-smi, so a selection is left to the self-test.
+    if old != found.cards and "CUDA_VISIBLE_DEVICES" in found.environment:
+        return
+    yield Problem(
+        "unsupported_gpu",
+        "error" if old == found.cards and not found.cpu_setting else "warning",
+        f"JAX's plugin for CUDA {cuda} needs compute capability "
+        f"{'.'.join(map(str, OLDEST_CAPABILITY[cuda]))} or later, so it cannot use the "
+        f"{' or the '.join(dict.fromkeys(map(str, old)))}.",
+        fix,
+    )
 
 
 def _halves(cuda: int) -> tuple[str, str]:

@@ -5,6 +5,7 @@ import platform
 import sys
 
 from jaxdiff import __version__
+from jaxdiff._doctor.cards import read_cards
 from jaxdiff._doctor.child import Run, run_probe
 from jaxdiff._doctor.compatibility import package_problems
 from jaxdiff._doctor.diagnosis import CHECKS, Backend, Diagnosis
@@ -16,6 +17,8 @@ from jaxdiff._doctor.installation import CORE, Installation, read_installation
 def diagnose(*, require_gpu: bool, timeout: float) -> Diagnosis:
     """Examines this interpreter's JAX, allowing `timeout` seconds for each step."""
     found = read_installation()
+    if found.sees_gpu:
+        found.cards = read_cards(timeout)
     runs = _run_probes(found, timeout)
     first = runs[0]
     for event in first.of("version"):

@@ -14,7 +14,7 @@ def start_problems(run: Run, backends: list[Backend], found: Installation) -> It
     errors = "\n".join(plugin_errors(run, found))
     remarks = "\n".join(event["text"] for event in run.of("complaint") if not event["fatal"])
     only_cpu = all(backend.name == "cpu" for backend in backends)
-    if only_cpu and not _cpu_setting(found):
+    if only_cpu and not found.cpu_setting:
         if errors or found.cuda_plugins or found.asks_for_gpu:
             culprit = "a plugin failed" if errors else "its CUDA backend did not start"
             message = f"JAX fell back to the CPU, because {culprit}."
@@ -40,20 +40,10 @@ def missing_gpu(run: Run, backends: list[Backend], found: Installation) -> Itera
         state, hint = "JAX does not start", "Fix the other errors first."
     else:
         state = f"JAX computes on {backends[0].name}"
-        if setting := _cpu_setting(found):
+        if setting := found.cpu_setting:
             hint = f"Unset {setting}, which is {found.environment[setting]!r}."
         elif any(backend.is_gpu for backend in backends):
             hint = "Name the GPU's backend first in JAX_PLATFORMS."
         else:
             hint = gpu_fix("\n".join(plugin_errors(run, found)), found)
     yield Problem("gpu_required", "error", f"A GPU is required, but {state}.", hint)
-
-
-def _cpu_setting(found: Installation) -> str | None:
-    """The variable with which the user has chosen the CPU, if there is one."""
-    for name in ("JAX_PLATFORMS", "JAX_PLATFORM_NAME"):
-        if found.environment.get(name, "").lower() == "cpu":
-            return name
-    if found.environment.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
-        return "CUDA_VISIBLE_DEVICES"
-    return None

@@ -7,6 +7,8 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from jaxdiff._doctor.cards import Card
+
 CORE = ("jax", "jaxlib", "numpy")
 
 _PACKAGE = re.compile(
@@ -37,6 +39,7 @@ class Installation:
         environment: The environment variables that affect JAX.
         sees_gpu: Whether an NVIDIA device is visible to this process.
         driver: The version of the NVIDIA driver.
+        cards: The GPUs whose compute capability is known.
     """
 
     packages: dict[str, str] = field(default_factory=dict)
@@ -45,6 +48,7 @@ class Installation:
     environment: dict[str, str] = field(default_factory=dict)
     sees_gpu: bool = False
     driver: str | None = None
+    cards: list[Card] = field(default_factory=list)
 
     @property
     def cuda_plugins(self) -> list[int]:
@@ -57,6 +61,16 @@ class Installation:
         """Whether JAX_PLATFORMS or JAX_PLATFORM_NAME names the CUDA backend."""
         names = self.environment.get("JAX_PLATFORMS", "").split(",")
         return bool({"cuda", "gpu"} & {*names, self.environment.get("JAX_PLATFORM_NAME")})
+
+    @property
+    def cpu_setting(self) -> str | None:
+        """The variable with which the user has chosen the CPU, if there is one."""
+        for name in ("JAX_PLATFORMS", "JAX_PLATFORM_NAME"):
+            if self.environment.get(name, "").lower() == "cpu":
+                return name
+        if self.environment.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+            return "CUDA_VISIBLE_DEVICES"
+        return None
 
 
 def read_installation() -> Installation:

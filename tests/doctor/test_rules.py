@@ -5,8 +5,9 @@ import tomllib
 
 import pytest
 
-from jaxdiff._doctor import installation
-from jaxdiff._doctor.advice import advice_for
+from jaxdiff._doctor import examine, installation
+from jaxdiff._doctor.advice import advice_for, reinstall
+from jaxdiff._doctor.cards import Card, read_cards
 from jaxdiff._doctor.child import Run
 from jaxdiff._doctor.compatibility import SUPPORTED, package_problems
 from jaxdiff._doctor.diagnosis import Backend
@@ -16,6 +17,9 @@ from jaxdiff._doctor.installation import Installation, read_installation
 from tests.doctor.sandbox import ROOT
 
 CPU, CUDA = Backend("cpu", ["cpu"], {}), Backend("cuda", ["NVIDIA H100"], {})
+K80, V100 = Card("Tesla K80", (3, 7)), Card("Tesla V100-SXM2-16GB", (7, 0))
+T4, B200 = Card("Tesla T4", (7, 5)), Card("NVIDIA B200", (10, 0))
+TO_CUDA_12 = 'pip uninstall jax-cuda13-plugin jax-cuda13-pjrt && pip install "jax[cuda12]'
 
 
 def machine(*plugins, packages=(), **facts):
@@ -58,6 +62,9 @@ def test_reading_metadata(sandbox, monkeypatch):
         machine(packages={"nvidia-cudnn-cu12": "9.1", "nvidia-cudnn-cu13": "9.1"}),
         machine(12, packages={"jaxlib": "0.11.2.dev20260101+local", "nvidia-cudnn-cu12": "9.1"}),
         machine(13, packages={"nvidia-cublas": "13.1", "nvidia-cufft": "12.0"}),
+        machine(12, cards=[V100, B200], driver="580.95.05"),
+        machine(13, cards=[T4, B200]),
+        machine(13, cards=[V100, T4], environment={"CUDA_VISIBLE_DEVICES": "0"}),
     ],
 )
 def test_packages_that_fit(found):
@@ -98,16 +105,37 @@ def test_packages_that_fit(found):
             "jax-cuda13-plugin==0.11.2",
         ),
         (
-            machine(12, 13),
+            machine(12, 13, cards=[T4, B200]),
             "error cuda_conflict",
             "CUDA 12 and 13",
             "pip uninstall jax-cuda12-pjrt jax-cuda12-plugin &&",
         ),
         (
-            machine(12, 13, driver="570.86.10"),
+            machine(12, 13, driver="570.86.10", cards=[T4]),
             "error cuda_conflict",
             "CUDA 12 and 13",
             "pip uninstall jax-cuda13-pjrt jax-cuda13-plugin &&",
+        ),
+        (
+            machine(12, 13, driver="580.95.05", cards=[V100]),
+            "error cuda_conflict",
+            "CUDA 12 and 13",
+            "pip uninstall jax-cuda13-pjrt jax-cuda13-plugin &&",
+        ),
+        (
+            machine(13, cards=[V100, V100]),
+            "error unsupported_gpu",
+            "7.5 or later, so it cannot use the Tesla V100-SXM2-16GB (7.0).",
+            TO_CUDA_12,
+        ),
+        (machine(13, cards=[T4, V100]), "warning unsupported_gpu", "V100", TO_CUDA_12),
+        (machine(13, cards=[K80, T4]), "warning unsupported_gpu", "K80", "CUDA_VISIBLE_DEVICES"),
+        (machine(12, cards=[K80]), "error unsupported_gpu", "5.2", "JAX_PLATFORMS=cpu"),
+        (
+            machine(13, cards=[V100], environment={"JAX_PLATFORMS": "cpu"}),
+            "warning unsupported_gpu",
+            "V100",
+            TO_CUDA_12,
         ),
         (
             machine(12, packages={"nvidia-cudnn-cu13": "9.1", "nvidia-cublas": "13.1"}),
@@ -124,6 +152,37 @@ def test_packages_that_do_not_fit(found, verdict, message, hint):
     assert hint in problem.hint
 
 
+def test_a_failure_on_an_old_card_never_leads_back_to_cuda_13():
+    found = machine(13, cards=[V100, T4], environment={"CUDA_VISIBLE_DEVICES": "1"})
+    assert TO_CUDA_12 in advice_for("ptxas fatal: Value 'sm_70' is not defined", found)
+    assert "jax[cuda12]" in reinstall(found)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="the stand-in is a shell script")
+@pytest.mark.parametrize(
+    ("script", "cards"),
+    [
+        ("echo 'Tesla V100-SXM2-16GB, 7.0'; echo 'NVIDIA B200, 10.0'", [V100, B200]),
+        ("echo 'Unknown, [N/A]'; echo 'Tesla T4, 7.5'", [T4]),
+        ("""echo 'Field "compute_cap" is not a valid field to query.'; exit 2""", []),
+        ("exec /bin/sleep 600", []),
+        (None, []),
+    ],
+)
+def test_reading_cards(script, cards, sandbox, monkeypatch):
+    if script:
+        sandbox.write("nvidia-smi", "#!/bin/sh", script).chmod(0o755)
+    monkeypatch.setenv("PATH", str(sandbox.path))
+    assert read_cards(60 if cards else 0.2) == cards
+
+
+def test_the_cards_reach_the_diagnosis(monkeypatch):
+    monkeypatch.setattr(examine, "read_installation", lambda: machine(13, sees_gpu=True))
+    monkeypatch.setattr(examine, "read_cards", lambda timeout: [V100])
+    monkeypatch.setattr(examine, "run_probe", lambda timeout: logged())
+    assert examine.diagnose(require_gpu=False, timeout=1).findings[0].kind == "unsupported_gpu"
+
+
 def test_fixes_agree_when_jaxlib_is_the_odd_one_out():
     problems = list(package_problems(machine(13, packages={"jaxlib": "0.12.0"})))
     assert len(problems) == 2
@@ -133,9 +192,13 @@ def test_fixes_agree_when_jaxlib_is_the_odd_one_out():
 @pytest.mark.parametrize(
     ("found", "error", "severity", "hint"),
     [
-        (machine(sees_gpu=True), None, "warning", "jax[cuda13]"),
-        (machine(sees_gpu=True, driver="550.54"), None, "warning", "jax[cuda12]"),
-        (machine(environment={"JAX_PLATFORMS": "cuda,cpu"}), None, "error", "jax[cuda13]"),
+        (machine(sees_gpu=True, cards=[T4]), None, "warning", "jax[cuda13]"),
+        (machine(sees_gpu=True, cards=[K80, T4]), None, "warning", "jax[cuda13]"),
+        (machine(sees_gpu=True, cards=[T4, V100]), None, "warning", "jax[cuda12]"),
+        (machine(sees_gpu=True, driver="580.95.05"), None, "warning", "jax[cuda12]"),
+        (machine(13, sees_gpu=True, driver="550.54", cards=[V100]), "no", "error", "Use CUDA 12"),
+        (machine(sees_gpu=True, driver="550.54", cards=[T4]), None, "warning", "jax[cuda12]"),
+        (machine(environment={"JAX_PLATFORMS": "cuda,cpu"}), None, "error", "jax[cuda12]"),
         (machine(13), None, "error", "--gpus all"),
         (machine(13, sees_gpu=True, driver="550.54"), "cuInit failed", "error", "580 or later"),
         (machine(12, sees_gpu=True), "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH", "error", "Reboot"),
@@ -179,7 +242,7 @@ def test_asking_for_cuda_without_it(name, value):
     run = Run([step, {"event": "raised", "text": "AssertionError"}], "", 0)
     problem = early_end(run, machine(environment={name: value}), 60)
     assert problem.kind == "backend_failed"
-    assert 'pip install "jax[cuda13]' in problem.hint
+    assert 'pip install "jax[cuda12]' in problem.hint
     assert f"{name} is {value!r}. Unset it" in problem.hint
 
 
