@@ -17,6 +17,7 @@ def emulate():
     # JAX 0.10 accepts this flag, and flushes all the same.
     os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_cpu_ftz=false"
     _lower_on_cpu(lax.dot_general_p, _product)
+    _lower_on_cpu(lax.conv_general_dilated_p, _convolution)
     _lower_on_cpu(lax.div_p, _quotient)
     choose = lax.platform_dependent
 
@@ -39,19 +40,29 @@ def _lower_on_cpu(primitive, rule):
 
 def _product(exact, ctx, a, b, **params):
     """TF32: operands keep 10 bits. XLA does a product with a vector as a sum, in full precision."""
-    (contracted, batched), precision = params["dimension_numbers"], params["precision"]
+    contracted, batched = params["dimension_numbers"]
     kept = [
         math.prod(n for axis, n in enumerate(x.shape) if axis not in (*c, *d))
         for x, c, d in zip(ctx.avals_in, contracted, batched, strict=True)
     ]
+    if contracted[0] and min(kept) > 1:
+        a, b = _rounded(ctx, a, b, params["precision"])
+    return exact(ctx, a, b, **params)
+
+
+def _convolution(exact, ctx, a, b, **params):
+    return exact(ctx, *_rounded(ctx, a, b, params["precision"]), **params)
+
+
+def _rounded(ctx, a, b, precision):
     is_coarse = precision is None or (
         isinstance(precision, tuple) and lax.Precision.HIGHEST not in precision
     )
     is_single = all(x.dtype in (np.float32, np.complex64) for x in ctx.avals_in)
-    if is_coarse and is_single and contracted[0] and min(kept) > 1:
-        rounding = mlir.lower_fun(lambda *both: tuple(map(_ten_bits, both)))
-        a, b = rounding(ctx.replace(avals_out=ctx.avals_in), a, b)
-    return exact(ctx, a, b, **params)
+    if not (is_coarse and is_single):
+        return a, b
+    rounding = mlir.lower_fun(lambda *both: tuple(map(_ten_bits, both)))
+    return rounding(ctx.replace(avals_out=ctx.avals_in), a, b)
 
 
 def _ten_bits(x):

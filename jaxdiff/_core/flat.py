@@ -211,7 +211,7 @@ class Builder:
             step.memo["is sealed"], extra = True, []
         new = step.copy([*operands, *extra])
         # The forward rule runs in the function's place, and may print or write where that does not.
-        effects = {effect for p in _rule_programs(step)[:1] for effect in p.jaxpr.effects}
+        effects = {effect for p in rule_programs(step)[:1] for effect in p.jaxpr.effects}
         if effects and not step.eqn.effects:
             new.eqn = step.eqn.replace(effects=effects)
         new.is_altered = bool(extra or effects)
@@ -279,11 +279,12 @@ class Builder:
 
 def captured_by(step: Step) -> list[Any]:
     """The tracers that a step's rule closes over."""
-    constants = (x.constant for p in _rule_programs(step) for x in p.variables.values())
+    constants = (x.constant for p in rule_programs(step) for x in p.variables.values())
     return list({id(x): x for x in constants if isinstance(x, jax.core.Tracer)}.values())
 
 
-def _rule_programs(step: Step) -> list[Program]:
+def rule_programs(step: Step) -> list[Program]:
+    """The programs of a step's rule, unless that is wholly a library's."""
     found = derivative(step, perturbable(step)) if runs_users_code(step) else None
     return found.programs if found else []
 

@@ -145,7 +145,7 @@ class Step:
         primitive: The primitive that it acts as.
         record: What is known of that primitive.
         control: Its adapter, if it holds programs.
-        is_altered: Whether its programs are no longer those of `eqn`, so that it must be rebuilt.
+        is_altered: Whether it no longer runs as it was traced, so that it must be rebuilt.
         memo: What has been worked out about the equation, which its copies share.
     """
 

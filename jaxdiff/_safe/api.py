@@ -30,7 +30,7 @@ from jaxdiff._safe.kinks import KinkBuilder
 from jaxdiff._safe.limits import take_limits
 from jaxdiff._safe.masks import ALL, NONE, Mask
 from jaxdiff._safe.overflows import absorb
-from jaxdiff._safe.ties import ties
+from jaxdiff._safe.ties import ties, with_all_digits
 from jaxdiff._safe.values import Values
 from jaxdiff._safe.weights import repair_products
 
@@ -114,7 +114,8 @@ def _for_jax(kinds: tuple[type, ...], x: Any) -> Any:
 @functools.cache
 def _builder(kinks: bool, values: bool) -> type[KinkBuilder]:
     class Repairs(KinkBuilder):
-        passes, flattens, repairs_values = (take_limits, ties, determinants), kinks, values
+        passes = (with_all_digits, take_limits, ties, determinants)
+        flattens, repairs_values = kinks, values
 
     return Repairs
 

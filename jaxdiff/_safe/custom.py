@@ -27,7 +27,8 @@ from jaxdiff._safe.facts import VARYING, Extent, Fact, Facts, runs_once
 from jaxdiff._safe.frame import RULES, Flow, Frame, Rule, Settings
 from jaxdiff._safe.infinities import mark
 from jaxdiff._safe.masks import ALL, NONE, Mask
-from jaxdiff._safe.values import Later, apply
+from jaxdiff._safe.precision import is_refined, refine
+from jaxdiff._safe.values import Later, apply, value
 
 FACTS, _IN_FORWARD_RULE = Facts(), Facts(in_forward_rule=True)
 TANGENT = Fact(Extent.PARTIAL, is_tangent=True, is_nonlinear=True)
@@ -121,16 +122,18 @@ def _frame(
     builder = settings.builder if runs_users_code(step) else Builder
     if step.primitive is call_p and not step.adapter(Custom).may_be_users(step):
         builder = _without_limits(builder)
-    if builder not in program.memo:
+    key = builder, is_refined(step)
+    if key not in program.memo:
         own = builder()
         own.in_rule = True
         is_forward = analysis is _IN_FORWARD_RULE
         linear = [is_forward and fact.is_tangent for fact in facts]
         flat = own.flatten(program, captured_by(step), linear=linear)
+        refine(flat.steps if is_refined(step) else ())
         if builder is not Builder:
             mark(flat, [VARYING] * len(flat.inputs), program)
-        program.memo[builder] = flat, has_users_rule(flat)
-    flat, is_exact = program.memo[builder]
+        program.memo[key] = flat, has_users_rule(flat)
+    flat, is_exact = program.memo[key]
     settings = dataclasses.replace(settings, facts=analysis, exact_rules=is_exact)
     return Frame(flat, facts, inputs, settings, active)
 
@@ -162,7 +165,7 @@ class _Repair:
     def value(self, operands: Sequence[Any], extra: Any) -> list[Any]:
         step, live = self._step, unpack(extra, self._spans)
         is_dropped = compat.SCAN_DROPS_JVP_RULES and step.adapter(Custom).forward
-        if not is_dropped or all(mask.is_constant for mask in live):
+        if not is_refined(step) and (not is_dropped or all(mask.is_constant for mask in live)):
             return rewrap.apply(step, operands)
         return _frame(step, step.body, self._facts, operands, self._settings).run(live)
 
@@ -178,8 +181,9 @@ class _Repair:
             looking = _Passes(self._step, self._facts, _within(self._settings, self._step), found)
             outputs = frame.run([*live, *looking.residuals(frame, live)])
         if _changes_values(self._step, found):
-            own = lax.stop_gradient(inputs[: len(self._step.eqn.invars)])
-            outputs[: len(live)] = map(reroute, rewrap.apply(self._step, own), outputs[: len(live)])
+            n, m = len(self._step.eqn.invars), len(self._step.operands)
+            own = lax.stop_gradient([*inputs[:n], *inputs[len(inputs) - (m - n) :]])
+            outputs[: len(live)] = map(reroute, value(self._step, own), outputs[: len(live)])
         return outputs
 
     def backward(self, found: Derivative, inputs: list[Any], extra: Any, absent: Flags) -> Any:
@@ -233,7 +237,7 @@ class CustomRule(Rule):
                 for y, mask in zip(step.results, results, strict=True)
             )
             if not step.adapter(Custom).can_replace(step) or not (
-                is_mixing or runs_users_code(step)
+                is_mixing or runs_users_code(step) or is_refined(step)
             ):
                 return apply(step, operands)
             packed = Packed(results, step.results)

@@ -70,6 +70,8 @@ class KinkBuilder(Rewriter):
             return self._traced(functools.partial(solve, step), operands)
         if _is_log_sum(step):
             return self.inline(step.body, operands)
+        if getattr(step.params.get("rule"), "is_replaced", False):
+            return self._traced(step.params["rule"].formula, operands)
         results = self.add(step, operands)
         self.internal.difference_update(results)
         self.virtual.difference_update(() if self._is_spelling else results)

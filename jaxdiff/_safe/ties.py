@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxdiff._core.compat import P
-from jaxdiff._core.ir import Node, Program, Step, all_steps
+from jaxdiff._core.ir import Node, Program, Step
 from jaxdiff._safe.clusters import Factors, is_crowded
 from jaxdiff._safe.custom import FACTS, has_users_rule
 from jaxdiff._safe.cuts import reroute
@@ -23,11 +23,17 @@ from jaxdiff._safe.determinants import determinants
 from jaxdiff._safe.facts import FIXED, VARYING
 from jaxdiff._safe.frame import Frame, Settings
 from jaxdiff._safe.masks import ALL
+from jaxdiff._safe.precision import around, decomposes, refine
 from jaxdiff._safe.rewrite import Rewriter
 from jaxdiff._safe.sequels import Decomposition, Graph, Region, decompositions, with_free_vectors
 from jaxdiff._safe.tie_terms import Sequel
 
-_HIGHEST = (lax.Precision.HIGHEST,) * 2
+
+def with_all_digits(builder: Rewriter) -> None:
+    """Keeps a device's rounding from hiding a tie, and from being divided by a gap."""
+    steps = [] if builder.in_rule else builder.steps
+    if sites := {s for s in steps if any(map(builder.varies, s.operands)) and decomposes(s)}:
+        refine(around(steps, sites))
 
 
 def ties(builder: Rewriter) -> None:
@@ -92,9 +98,6 @@ def _run(program: Program, count: int, varying: Sequence[bool], *args: Any) -> l
     given = len(program.inputs) - len(varying)
     facts = [VARYING] * given + [VARYING if x else FIXED for x in varying]
     flat = _Tied().flatten(program, fixed=[not fact.varies for fact in facts])
-    for step in all_steps(flat):  # A GPU's default of three digits would fail every test.
-        if step.primitive is P.dot_general and step.params["precision"] is None:
-            step.eqn = step.eqn.replace(params=step.params | {"precision": _HIGHEST})
     settings = Settings(_Tied, FACTS, has_users_rule(flat))
     frame = Frame(flat, facts, [*args[:given], *args[count:]], settings)
     return frame.run([ALL] * len(flat.outputs))

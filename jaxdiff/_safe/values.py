@@ -22,6 +22,7 @@ from jaxdiff._core.primitives import Kind
 from jaxdiff._safe import rewrap
 from jaxdiff._safe.cuts import nonzero, perturbed_p
 from jaxdiff._safe.marks import MARKS
+from jaxdiff._safe.precision import is_refined, refine
 
 
 class Later(NamedTuple):
@@ -98,7 +99,7 @@ class Values:
         if isinstance(step.control, Custom | Checkpoint) and (
             is_stopped or step.primitive is not P.remat2
         ):
-            return run(step.body, step.layout.bodies[0].select(operands))
+            return run(*_code(step, operands))
         return step.adapter(Control).rebuild(step, run, operands)
 
 
@@ -106,17 +107,36 @@ class _Silent:
     """Runs a rule without its effects."""
 
     def __init__(self, step: Step) -> None:
-        self._step, self._captured = step, captured_by(step)
+        self._step = step
 
     def value(self, operands: Sequence[Any], _: Any) -> list[Any]:
-        return Values(self._step.body, self._step.layout.bodies[0].select(operands), None).outputs()
+        return Values(*_code(self._step, operands), None).outputs()
 
     def forward(self, found: Derivative, inputs: list[Any], *_: Any) -> list[Any]:
-        return Values(Builder().flatten(found.forward, self._captured), inputs, None).outputs()
+        return Values(_flat(self._step, found.forward), inputs, None).outputs()
 
     def backward(self, found: Derivative, inputs: list[Any], *_: Any) -> list[Any]:
         assert found.backward is not None
-        return Values(Builder().flatten(found.backward, self._captured), inputs, None).outputs()
+        return Values(_flat(self._step, found.backward), inputs, None).outputs()
+
+
+def value(step: Step, operands: Sequence[Any]) -> list[Any]:
+    """The results of a function with a rule, at operands that have no derivatives."""
+    return _Silent(step).value(operands, ()) if is_refined(step) else rewrap.apply(step, operands)
+
+
+def _code(step: Step, operands: Sequence[Any]) -> tuple[Program, Sequence[Any]]:
+    """The program that gives the values of a call, and its inputs."""
+    if is_refined(step):
+        return _flat(step, step.body), operands
+    return step.body, step.layout.bodies[0].select(operands)
+
+
+def _flat(step: Step, program: Program) -> Program:
+    """A step's code, or a part of its rule. It also takes what the rule closes over."""
+    flat = Builder().flatten(program, captured_by(step))
+    refine(flat.steps if is_refined(step) else ())
+    return flat
 
 
 def apply(step: Step, operands: Sequence[Any]) -> list[Any]:

@@ -32,6 +32,16 @@ def case_of(key):
     return CASES[key] if key in CASES else composition(key)
 
 
+def repaired(fun):
+    """The formula's own products get all their digits. Any that `safe` adds must ask for them."""
+
+    def precise(*args):
+        with jax.default_matmul_precision("highest"):
+            return fun(*args)
+
+    return jd.safe(precise)
+
+
 def in_turns():
     """The dtypes take turns. `benchmarks/limits.py` runs every case in either."""
     for i, case in enumerate(EVERY):
@@ -42,7 +52,7 @@ def in_turns():
 @pytest.mark.parametrize(("dtype", "key"), list(in_turns()))
 def test_safe_gives_the_derivatives(key, dtype):
     case = case_of(key)
-    results = computed(case, case.point, jd.safe, dtype)
+    results = computed(case, case.point, repaired, dtype)
     is_excused = any(name in case.name for name in MAY_BE_NON_FINITE)
     for order, (got, want) in enumerate(zip(results, expected(case), strict=True)):
         excused = (order > 0 and is_excused) or (order == 2 and case.vectors)
