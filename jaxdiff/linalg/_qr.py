@@ -90,7 +90,9 @@ def _perturbed_bwd(noise: float, residuals: Any, cotangents: Any) -> Any:
     def divided(b: jax.Array) -> jax.Array:
         b = jnp.where(dependent[None], 0, b)
         # b R⁻ᴴ, transposed because LAPACK's column order then needs no copy.
-        x = adjoint(lax.linalg.triangular_solve(regular, adjoint(b), left_side=True))
+        x = lax.linalg.triangular_solve(
+            adjoint(regular), b.T, left_side=True, lower=True, transpose_a=True
+        ).T
         return x if n == k else jnp.pad(x, ((0, 0), (0, n - k)))
 
     skew = inside - adjoint(inside)

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from jaxdiff._branch import quick_or_careful
 from jaxdiff._entrywise import largest_part, reciprocal_or_zero
 from jaxdiff._rule.refusal import Order, spoiled
 from jaxdiff.linalg._algebra import adjoint, column_maxima
@@ -80,6 +81,15 @@ class CotangentGuard:
     def cotangents(
         self, order: Order, facts: Columns, used: Any, cotangents: tuple[jax.Array, Motion]
     ) -> Any:
+        by_r, plain = cotangents[0], ~(facts.dependent | facts.close)
+        refused = quick_or_careful(
+            lambda: (plain, ~plain), lambda: self._refused(order, facts, used, cotangents)
+        )
+        return spoiled(by_r, jnp.pad(refused, (0, by_r.shape[1] - len(by_r)))[None]), cotangents[1]
+
+    def _refused(
+        self, order: Order, facts: Columns, used: Any, cotangents: tuple[jax.Array, Motion]
+    ) -> jax.Array:
         by_r, (inside, outside) = cotangents
         k, pull = len(by_r), column_maxima(by_r)
         sloped = largest_part(jnp.diagonal(by_r)) > self.share * pull[:k]
@@ -96,5 +106,4 @@ class CotangentGuard:
             refused |= ((facts.dependent & ~padding) | facts.close) & turned
         # The term belongs to the column and to those that it depends on.
         spreads = refused if order.is_inner else refused & ~padding
-        refused |= jax.lax.cummax(spreads.astype("int8"), reverse=True) > 0
-        return spoiled(by_r, jnp.pad(refused, (0, len(pull) - k))[None]), cotangents[1]
+        return refused | (jax.lax.cummax(spreads.astype("int8"), reverse=True) > 0)
