@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxdiff._entrywise import largest_part
+from jaxdiff._entrywise import flushed, largest_part
 from jaxdiff._rule import custom_vjp
 
 T = TypeVar("T")
@@ -62,7 +62,7 @@ def on_finite(decompose: Callable[[jax.Array], Any], a: jax.Array) -> Any:
     """
     a = lax.stop_gradient(a)
     finite = jnp.isfinite(a).all()
-    factors = decompose(jnp.where(finite, a, 0))
+    factors = map(flushed, decompose(jnp.where(finite, a, 0)))
     # XLA computes a quotient of two full arrays once. It would repeat a select, and with it the
     # slow pass out of LAPACK's column order, in every kernel that reads a factor.
     return tuple(x / jnp.where(finite & (x == x), 1, jnp.nan).astype(x.dtype) for x in factors)

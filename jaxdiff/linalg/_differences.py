@@ -20,7 +20,7 @@ import numpy as np
 from jax import lax
 
 from jaxdiff._branch import quick_or_careful
-from jaxdiff._entrywise import reciprocal_or_zero, rounded, settled
+from jaxdiff._entrywise import flushed, reciprocal_or_zero, rounded, settled
 from jaxdiff._rule.refusal import spoiled
 from jaxdiff.linalg._algebra import product, weighted
 from jaxdiff.linalg._null_space import Function, derivative, slope_limit
@@ -83,7 +83,7 @@ class SecondOrder:
 
 def second_order(f: Function, w: jax.Array) -> SecondOrder:
     first = first_differences(f, w, lazily=False)
-    slopes, gaps, noise = first.table, w[:, None] - w[None], _noise(derivative(f), w) / 4
+    slopes, gaps, noise = first.table, _gaps(w).T, _noise(derivative(f), w) / 4
     error = first.error + jnp.where(first.close, noise[None] + noise[:, None], 0)
     curvatures = _between(f, derivative(derivative(f)), w, jnp.zeros_like(w[0]))
     second = _differences(
@@ -99,9 +99,10 @@ def second_order(f: Function, w: jax.Array) -> SecondOrder:
 
 def _curvature_underflows(f: Function, w: jax.Array) -> jax.Array:
     """Whether f″, or a step on JAX's way to it, has left the range though the slope does change."""
-    info, step = jnp.finfo(w.dtype), 2.0**-10
-    x, least = rounded(jnp.stack([w, w * (1 - step)])), float(info.tiny / info.eps)
-    slopes, curvatures = lax.stop_gradient(jax.jvp(derivative(f), (x,), (jnp.ones_like(x),)))
+    info, step, boost = jnp.finfo(w.dtype), 2.0**-10, 2.0**32
+    x, least = rounded(jnp.stack([w, w * (1 - step), w])), float(info.tiny / info.eps)
+    tangents = settled(jnp.ones_like(x) * np.array([[1], [1], [boost]], w.dtype))
+    slopes, curvatures = lax.stop_gradient(jax.jvp(derivative(f), (x,), (tangents,)))
     # Times |w|, all of these are in range. Just above its end, the quadrature's terms are not.
     size, run = jnp.abs(w), (x[0] - x[1]).astype(slopes.dtype)
     curvatures = weighted(jnp.where(jnp.abs(curvatures) < 2**12 * info.tiny, 0, curvatures), size)
@@ -110,13 +111,16 @@ def _curvature_underflows(f: Function, w: jax.Array) -> jax.Array:
     missing = jnp.abs(rise - (curvatures[0] / 2 + curvatures[1] / 2) * run)
     extreme = (jnp.abs(rise) < settled(least * size) * step * size) | (size > least**-0.5)
     noise = jnp.abs(rise) / 256 + 8 * info.eps * jnp.abs(slopes[0])
-    counts = missing > step * info.eps * jnp.nanmax(jnp.abs(slopes[0]))
-    return jnp.any(extreme & (missing > noise) & counts)
+    # Where subnormals are kept, digits go gradually. A larger tangent keeps them.
+    lost = jnp.abs((curvatures[0] - curvatures[2] / boost) * run)
+    floor = step * info.eps * jnp.nanmax(jnp.abs(slopes[0]))
+    fading = jnp.isfinite(lost) & (lost > jnp.maximum(jnp.abs(rise) / 2**13, floor))
+    return jnp.any(extreme & (fading | (missing > jnp.maximum(noise, floor))))
 
 
 def _near(w: jax.Array, first: jax.Array, second: jax.Array, error: jax.Array) -> jax.Array:
     """Where the mean beats the quotient: it agrees with it, or its two terms agree anyway."""
-    gaps, small = w[:, None] - w[None], float(jnp.finfo(w.dtype).eps) ** (1 / 3)
+    gaps, small = _gaps(w).T, float(jnp.finfo(w.dtype).eps) ** (1 / 3)
 
     def update(worst: tuple[jax.Array, ...], columns: tuple[jax.Array, ...]) -> tuple[tuple, None]:
         slope, curve = columns
@@ -139,7 +143,7 @@ def _differences(
     w: jax.Array, rise: jax.Array, error: jax.Array, slopes: Sequence[jax.Array]
 ) -> Differences:
     """Compares `rise`, which has this `error`, with the mean of `slopes` over each gap."""
-    gaps = w[None] - w[:, None]
+    gaps = _gaps(w)
     mean, rough = (_combined(weights, slopes) for weights in (_LOBATTO, _SIMPSON))
     mismatch = jnp.abs(rise - weighted(mean, gaps))
     smooth = 8 * jnp.abs(mean - rough) * jnp.abs(gaps) <= mismatch
@@ -147,10 +151,14 @@ def _differences(
     close = (gaps == 0) | (jnp.isfinite(mismatch) & (mismatch <= bound))
     # The largest gaps have no inverse.
     shrink = jnp.where(jnp.abs(gaps) > 16, 1 / 16, jnp.ones_like(gaps))
-    inverse = reciprocal_or_zero(w[None] * shrink - w[:, None] * shrink)
+    inverse = reciprocal_or_zero(flushed(w[None] * shrink - w[:, None] * shrink))
     error = jnp.where(close, _rounding(w) * jnp.abs(mean), error * shrink * jnp.abs(inverse))
     quotient = weighted(weighted(rise, shrink), inverse)
     return Differences(mean, quotient, close, lax.stop_gradient(error), smooth & ~close)
+
+
+def _gaps(w: jax.Array) -> jax.Array:
+    return flushed(w[None] - w[:, None])
 
 
 def _noise(f: Function, w: jax.Array) -> jax.Array:

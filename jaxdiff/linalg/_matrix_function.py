@@ -13,6 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxdiff._core.compat import derivative_order, is_staging
 from jaxdiff._core.ir import Program
 from jaxdiff._core.key import TraceCache, key_of
+from jaxdiff._entrywise import flushed
 from jaxdiff._inputs import working_dtype
 from jaxdiff._sharding import vary_alike
 from jaxdiff.linalg._algebra import hermitian_part
@@ -84,7 +85,7 @@ def _on_mesh_of(a: jax.Array, param: Any) -> Any:
 def _core(fun: ScalarFunction) -> Callable[..., jax.Array]:
     @jax.jit
     def _linalg_matrix_function(a: jax.Array, params: list[Any]) -> jax.Array:
-        return each_matrix(lambda x: _apply(fun, params, hermitian_part(x), a.dtype), a)
+        return each_matrix(lambda x: _apply(fun, params, flushed(hermitian_part(x)), a.dtype), a)
 
     return _linalg_matrix_function
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
-from jaxdiff._entrywise import exponent_of, largest_part, power_of_two, times
+from jaxdiff._entrywise import exponent_of, flushed, largest_part, power_of_two, times
 from jaxdiff._rule import custom_vjp
 
 T = TypeVar("T")
@@ -39,7 +39,7 @@ def in_range(
         excess = exponent - jnp.clip(exponent, -limit, limit)
         up, down = power_of_two(excess), power_of_two(-excess)
         factors = (None, down), (up, None)
-        results = fun(_scaled(a, down, None))
+        results = fun(flushed(_scaled(flushed(a), down, None)))
         return jax.tree.map(lambda y, degree: _scaled(y, *factors[degree]), results, degrees)
 
     return scaled_fun

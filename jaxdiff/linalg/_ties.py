@@ -15,6 +15,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jaxdiff._branch import quick_or_careful
+from jaxdiff._entrywise import flushed
 from jaxdiff._inputs import inexact_dtype, working_dtype
 from jaxdiff.linalg._algebra import adjoint, diagonal_matrix, product
 from jaxdiff.linalg._basis import ANGLE, generic_turn, tilted, unitary
@@ -73,7 +74,7 @@ class Spectrum(NamedTuple):
 
     def tied(self, k: int, sign: int = -1) -> jax.Array:
         """For j below `k`, whether valuesⱼ + sign · valuesᵢ is only noise."""
-        gaps = self.values[None, :k] + sign * self.values[:, None]
+        gaps = flushed(self.values[None, :k] + sign * self.values[:, None])
         return jnp.abs(gaps) <= self.noise[None, :k] + self.noise[:, None]
 
     @property
@@ -102,10 +103,10 @@ def _inverse(gaps: jax.Array, tied: jax.Array) -> jax.Array:
 def measured(a: jax.Array, u: jax.Array, values: jax.Array, v: jax.Array) -> Spectrum:
     """Checks Uᴴ A V against the values. Each is `exact` if its own vectors show no error."""
     size, eps = max(a.shape), float(jnp.finfo(a.dtype).eps)
-    tolerance, reach = tie_tolerance(values, size), _reach(a, u, v)
+    tolerance, reach = tie_tolerance(values, size), flushed(_reach(a, u, v))
     defect = jnp.abs(product(adjoint(u), product(a, v)) - diagonal_matrix(values, a))
     near = jnp.abs(values[None] - values[:, None]) <= tolerance
-    error = jnp.max(jnp.where(near, jnp.maximum(defect, defect.T), 0), axis=0)
+    error = flushed(jnp.max(jnp.where(near, jnp.maximum(defect, defect.T), 0), axis=0))
     # An error that stands out from the rounding of this very test may be 3% of a gap.
     proven = jnp.minimum(32 * (error - 2 * eps * reach), tolerance / 3)
     noise = resolution(a.dtype, size) / 2 * jnp.abs(values) + jnp.maximum(10 * eps * reach, proven)
