@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
+from jaxdiff._entrywise import squared
 from jaxdiff._rule import custom_vjp
 from jaxdiff.linalg._algebra import (
     adjoint,
@@ -27,7 +28,7 @@ from jaxdiff.linalg._algebra import (
 from jaxdiff.linalg._basis import Motion, at_rest, join, moving, split, turning
 from jaxdiff.linalg._scale import large_first
 from jaxdiff.linalg._tie_guard import guarded_at_ties
-from jaxdiff.linalg._ties import Spectrum, examined
+from jaxdiff.linalg._ties import Spectrum, examined, resolution
 
 Motions = tuple[Motion, Motion]
 
@@ -44,13 +45,33 @@ def singular_triple(
 
 
 def sorted_svd(a: jax.Array) -> tuple[jax.Array, ...]:
-    svd = functools.partial(lax.linalg.svd, full_matrices=False)
     if not a.size:
-        return svd(a)
+        return _thin_svd(a)
     tall = a.shape[0] >= a.shape[1]
     order, places = large_first(column_maxima(a if tall else a.T))
-    u, s, vh = svd(a[:, order] if tall else a[order])
+    a = a[:, order] if tall else a[order]
+    u, s, vh = lax.platform_dependent(a, cuda=_cuda_svd, default=_thin_svd)
     return (u, s, vh[:, places]) if tall else (u[places], s, vh)
+
+
+def _thin_svd(a: jax.Array, **options: Any) -> tuple[jax.Array, ...]:
+    return tuple(lax.linalg.svd(a, full_matrices=False, **options))
+
+
+def _cuda_svd(a: jax.Array) -> tuple[jax.Array, ...]:
+    """JAX's default is Jacobi's method, which makes a narrow matrix's long factor square.
+
+    Its rounding also builds up from sweep to sweep, until it splits ties. But it alone takes a
+    whole batch at once, up to 32 × 32, so there it stays and Rayleigh quotients mend its values.
+    """
+    if max(a.shape) > 32:
+        return _thin_svd(a, algorithm=lax.linalg.SvdAlgorithm.QR)
+    u, s, vh = _thin_svd(a)
+    u, v = (weighted(q, 1 / jnp.sqrt(jnp.sum(squared(q), axis=0))) for q in (u, adjoint(vh)))
+    quotients = jnp.sum(u.conj() * product(a, v), axis=0).real
+    # For a small value, a larger correction is only the quotient's own rounding.
+    mended = jnp.abs(quotients - s) <= 8 * resolution(a.dtype, max(a.shape)) * s
+    return u, lax.cummin(jnp.where(mended, quotients, s)), adjoint(v)
 
 
 @functools.partial(custom_vjp, nondiff_argnums=(0, 1))
