@@ -1,5 +1,7 @@
 """The values of the QR factors, with zeros on the diagonal that the rule can rely on."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -23,13 +25,18 @@ def constant_qr(a: jax.Array, noise: float) -> Factors:
     q, r = _householder(a)
     if q.shape[0] == q.shape[1]:
         return q, r
-    # Under `vmap` a `cond` would do the repair always, and this only if some matrix needs it.
-    state = lax.while_loop(
-        lambda s: s[0],
-        lambda s: (~s[0], _echelon(*s[1], noise)),
-        (dependent_columns(r, noise).any(), (q, r)),
-    )
-    return state[1]
+    needed = dependent_columns(r, noise).any()
+
+    def branch() -> Factors:
+        # Under `vmap` a `cond` would do the repair always, and this only if some matrix needs it.
+        state = needed, (q, r)
+        return lax.while_loop(lambda s: s[0], lambda s: (~s[0], _echelon(*s[1], noise)), state)[1]
+
+    def select() -> Factors:
+        return jax.tree.map(partial(jnp.where, needed), _echelon(q, r, noise), (q, r))
+
+    # On a GPU a branch waits for the host. But the repair takes a step for each column.
+    return branch() if len(r) > 32 else lax.platform_dependent(cpu=branch, default=select)
 
 
 def dependent_columns(r: jax.Array, noise: float) -> jax.Array:
@@ -46,6 +53,7 @@ def _householder(a: jax.Array) -> Factors:
     return weighted(q, signs), weighted(r, signs[:, None])
 
 
+@partial(jax.jit, static_argnums=2)  # Traced once, though it serves two branches.
 def _echelon(q: jax.Array, r: jax.Array, noise: float) -> Factors:
     """Turns the factors so that the vectors of dependent columns are orthogonal to all columns."""
     k = len(r)
