@@ -39,6 +39,13 @@ def h(x):
     return x.conj().swapaxes(-1, -2)
 
 
+def dot(*factors):
+    """The product in full precision. A context would also hide a coarse one inside jaxdiff."""
+    is_jax = any(isinstance(x, jax.Array) for x in factors)
+    matmul = functools.partial(jnp.matmul, precision="highest") if is_jax else np.matmul
+    return functools.reduce(matmul, factors)
+
+
 def qr(a):
     q = a[:, : min(a.shape)].copy()
     for j in range(q.shape[1]):

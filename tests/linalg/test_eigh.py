@@ -8,14 +8,14 @@ import pytest
 import jaxdiff as jd
 from jaxdiff.linalg._ties import tie_tolerance
 from tests.linalg import oracle
-from tests.linalg.oracle import GAPS, assert_matches, curve, h, quick_jit
+from tests.linalg.oracle import GAPS, assert_matches, curve, dot, h, quick_jit
 
 slow = pytest.mark.slow
 
 
 def whole_clusters(w, v):
     """What a loss may see if columns 1 and 2 are tied. Column 0 keeps its phase."""
-    return v[:, 0], v[:, 1:3] @ h(v[:, 1:3]), w[:1], w[1:2] + w[2:3]
+    return v[:, 0], dot(v[:, 1:3], h(v[:, 1:3])), w[:1], w[1:2] + w[2:3]
 
 
 @pytest.mark.parametrize("dtype", [np.complex128, pytest.param(np.float32, marks=slow)])
@@ -89,7 +89,7 @@ def test_dominant_subspace_is_exact_entry_by_entry():
 def test_a_subspace_larger_than_the_rank_reproduces_the_matrix():
     def projected(a):
         q = jd.linalg.dominant_subspace(a, 3)
-        return q @ h(q) @ a @ q @ h(q)
+        return dot(q, h(q), a, q, h(q))
 
     rng = np.random.default_rng(3)
     curves = [curve(rng, [2, 2, 0, 0, 0], float, rotate=r, keep_rank=True) for r in (True, False)]

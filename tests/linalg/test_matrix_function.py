@@ -102,7 +102,7 @@ def test_the_root_of_a_singular_matrix_is_exact_while_the_rank_stays():
 def test_rounding_noise_is_never_taken_for_an_eigenvalue():
     """tr √(x xᵀ) = ‖x‖. Some of these have a row so small that noise could pass for its value."""
     x = np.random.default_rng(3).normal(size=(3000, 4, 1)).astype(np.float32)
-    gradient = jax.grad(lambda x: jnp.trace(root(x @ x.T)))
+    gradient = jax.grad(lambda x: jnp.trace(root(oracle.dot(x, x.T))))
     expected = x / np.linalg.norm(x, axis=1, keepdims=True)
     np.testing.assert_allclose(quick_jit(jax.vmap(gradient))(x), expected, atol=5e-6)
 

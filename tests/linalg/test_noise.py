@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxdiff as jd
-from tests.linalg.oracle import h, quick_jit
+from tests.linalg.oracle import dot, h, quick_jit
 
 pytestmark = pytest.mark.slow
 
@@ -25,7 +25,7 @@ def bases(rng, count, n):
 
 
 def projector(q):
-    return q @ h(q)
+    return dot(q, h(q))
 
 
 def test_small_values_that_are_resolved_keep_their_terms():
@@ -51,7 +51,7 @@ def test_small_values_that_are_resolved_keep_their_terms():
         u, p = jd.linalg.polar(a)
         span = projector(jd.linalg.dominant_subspace(a, 2))
         best, plain = jd.linalg.low_rank(a, 2), projector(jnp.linalg.eigh(a)[1][..., 2:])
-        return (best, span, u), (best, span @ a, p), plain
+        return (best, span, u), (best, dot(span, a), p), plain
 
     a = np.concatenate([u * columns @ h(u), x @ h(x)])
     changes = np.concatenate([u @ e @ h(u), change])

@@ -6,7 +6,7 @@ import pytest
 
 import jaxdiff as jd
 from tests.linalg import oracle
-from tests.linalg.oracle import GAPS, assert_matches, curve, h, quick_jit
+from tests.linalg.oracle import GAPS, assert_matches, curve, dot, h, quick_jit
 
 slow = pytest.mark.slow
 SCALES = 1e-9, 1e9
@@ -15,7 +15,14 @@ SCALES = 1e-9, 1e9
 def whole_clusters(u, s, vh):
     """What a loss may see if values 1 and 2 are tied. The first pair keeps its phase."""
     left, right = u[:, 1:3], vh[1:3]
-    return u[:, 0], vh[0], left @ h(left), h(right) @ right, left @ right, s[1:2] + s[2:3]
+    return (
+        u[:, 0],
+        vh[0],
+        dot(left, h(left)),
+        dot(h(right), right),
+        dot(left, right),
+        s[1:2] + s[2:3],
+    )
 
 
 @pytest.mark.parametrize(

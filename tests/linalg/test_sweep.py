@@ -10,7 +10,7 @@ import pytest
 
 import jaxdiff as jd
 from tests.linalg import oracle
-from tests.linalg.oracle import h, mp, quick_jit
+from tests.linalg.oracle import dot, h, mp, quick_jit
 
 pytestmark = pytest.mark.slow
 
@@ -34,7 +34,7 @@ EXACT = types.SimpleNamespace(
 
 
 def rebuilt(left, values, right):
-    return left * values.astype(left.dtype)[None] @ right
+    return dot(left * values.astype(left.dtype)[None], right)
 
 
 def function_by_eigh(lib, a, top):
@@ -53,7 +53,7 @@ def truncation(lib, a, top):
 
 
 def projector(columns):
-    return lambda lib, a, top: (lambda v: v @ h(v))(lib.eigh(a)[1][:, columns])
+    return lambda lib, a, top: (lambda v: dot(v, h(v)))(lib.eigh(a)[1][:, columns])
 
 
 def unit(a, top):
