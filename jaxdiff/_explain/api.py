@@ -11,6 +11,7 @@ from jaxdiff._core.arguments import positions_of
 from jaxdiff._core.depth import within_recursion_limit
 from jaxdiff._core.report import Finding, Report, at
 from jaxdiff._core.source import calling_line
+from jaxdiff._explain.coarse import coarse_products
 from jaxdiff._explain.errors import errors
 from jaxdiff._explain.execution import is_finite
 from jaxdiff._explain.findings import Cause, GradientReport
@@ -118,6 +119,8 @@ def _findings(loss: Loss, faults: list[Finding], results: Sequence[Any]) -> list
 
 def _warnings(loss: Loss, results: Sequence[Any]) -> list[Finding]:
     found = warnings(loss)
+    if loss.has_derivative:
+        found += coarse_products(loss, results)
     if loss.is_scalar:
         found += wrong_gradients(loss, results[0], results[1 : 1 + sum(loss.moving)])
     if loss.mode in ("jvp", "hessian") and not found and all(map(is_finite, results)):

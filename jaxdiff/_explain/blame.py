@@ -24,6 +24,7 @@ from jaxdiff._explain.loss import Loss
 from jaxdiff._explain.origins import Origins, in_backward, singular_twin
 from jaxdiff._explain.trail import bad_source, trail, zero_source
 from jaxdiff._explain.visits import in_function
+from jaxdiff._rule.refusal import guard_p
 
 COMPILED = Cause(
     "nonfinite_result",
@@ -56,6 +57,8 @@ class Blame:
     def finding(self, path: list[Entry], *, in_value: bool) -> Finding:
         """`path` runs from an output back to its origin."""
         path = self._after_meant_infinity(_through_absorbed_overflow(path))
+        if path[-1].is_computed and path[-1].primitive is guard_p:
+            return at_entry(path[-1], causes.of_refusal(path[-1]), phase="backward", index=None)
         entry = self._in_function(path[-1])
         if entry is None:
             found = self._of_computed(path) if path[-1].is_computed else self._of_given(path)

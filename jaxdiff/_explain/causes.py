@@ -131,6 +131,22 @@ def of_slope(entry: Entry, origin: Entry) -> Cause:
     return Cause("overflow", f"the gradient overflows {_range(origin)} at {name}.", hint)
 
 
+def of_refusal(entry: Entry) -> Cause:
+    """Why one of jaxdiff's decompositions answers with NaN."""
+    if names.called(entry.step, entry.scope) == "jaxdiff.linalg.qr":
+        message = "a column depends on those before it, and the loss needs its arbitrary vector."
+        return SINGULAR._replace(message=message)
+    message = (
+        "values are tied, or a singular value is 0, and the derivative needs the motion of vectors "
+        "that this leaves arbitrary."
+    )
+    hint = (
+        "Treat tied vectors alike, as jaxdiff.linalg.matrix_function, polar, low_rank and "
+        "dominant_subspace do, or split the tie."
+    )
+    return Cause("tied_eigenvalues", message, hint)
+
+
 def in_package(cause: Cause, package: str, line: Location) -> Cause:
     """The same cause in code that the user does not edit. Only advice about data still holds."""
     place = f"{package}'s `{line.function}` ({line_name(short_name(line.file), line.line)})"

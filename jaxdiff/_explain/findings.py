@@ -26,6 +26,7 @@ KINDS: dict[str, Severity] = {
     "norm_overflow": "warning",
     "near_tie": "warning",
     "split_cluster": "warning",
+    "coarse_product": "warning",
     "stalled_solver": "warning",
     "point_patch": "warning",
     "wrong_gradient": "warning",

@@ -19,7 +19,7 @@ from jaxdiff._explain.interpreter import compiled, runner
 from jaxdiff._explain.loss import Loss
 
 # In steps. Trying `safe` takes longer than all the rest, and yields only a hint.
-_TRIED_UP_TO = 10_000
+TRIED_UP_TO = 10_000
 _REPAIRS = "jaxdiff.safe repairs it for this input: differentiate jaxdiff.safe({}) instead."
 _PATCHED = (
     "The function is patched at this one point, so jaxdiff.safe or a second `where` would give a "
@@ -89,7 +89,7 @@ def _nearby(loss: Loss, factor: float) -> list[Any]:
 
 def _try_safe(loss: Loss, results: Sequence[Any]) -> tuple[set[Any], set[Any]]:
     """The outputs that are finite with `safe`, if it changes any; and those of them that jump."""
-    if size(loss.forward.program) > _TRIED_UP_TO:
+    if size(loss.forward.program) > TRIED_UP_TO:
         return set(), set()
     try:
         repaired = loss.with_safe()

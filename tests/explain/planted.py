@@ -210,6 +210,18 @@ def tied_singular_values(a):
     return (u @ vh)[0, 1]
 
 
+@planted("tied_eigenvalues", np.diag([2.0, 2 + 4e-16, 5]), phase="backward")
+def refused_at_a_tie(a):
+    _, v = jd.linalg.eigh(a + decoy(a))  # fault
+    return v[0, 0] * v[1, 0]
+
+
+@planted("singular_matrix", np.ones((3, 2)), phase="backward")
+def refused_at_a_dependent_column(a):
+    q, r = jd.linalg.qr(a + decoy(a))  # fault
+    return (q @ r)[2, 1]
+
+
 @planted("singular_matrix", np.diag([2.0, -2, 5]), operation="cholesky")
 def indefinite(a):
     return jnp.linalg.cholesky(a + decoy(a)).sum()  # fault

@@ -18,6 +18,8 @@ SLOW = {
     "nested_scans",
     "pair_diagonal",
     "patched_below_a_threshold",
+    "refused_at_a_dependent_column",
+    "refused_at_a_tie",
     "singular_solve",
     "split_eigenvalues",
     "split_singular_values",

@@ -28,8 +28,9 @@ def guard_by_arithmetic(x):
 
 
 def underflow(x):
+    """Its cotangent lies below the subnormal numbers too, which a GPU keeps."""
     e = 1 + jnp.exp(x)
-    return jnp.mean(jnp.log(e))  # fault
+    return 1e-20 * jnp.mean(jnp.log(e))  # fault
 
 
 def kinks(z):
