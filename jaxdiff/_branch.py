@@ -23,6 +23,13 @@ def quick_or_careful(quick: Callable[[], tuple[jax.Array, T]], careful: Callable
     return lax.platform_dependent(cpu=attempt, default=careful)
 
 
+def quick_if(sound: jax.Array, quick: Callable[[], T], careful: Callable[[], T]) -> T:
+    """The same, where it is known beforehand whether the quick route is sound."""
+    return lax.platform_dependent(
+        cpu=lambda: lax.cond(_everywhere(sound), quick, careful), default=careful
+    )
+
+
 @jax.custom_batching.custom_vmap
 def _everywhere(condition: jax.Array) -> jax.Array:
     """`all`, across mapped axes too: a `cond` on it stays a branch under `vmap`."""

@@ -37,7 +37,7 @@ def clipped(x: jax.Array, bound: jax.Array) -> jax.Array:
     if jnp.iscomplexobj(x):
         return lax.complex(clipped(x.real, bound), clipped(x.imag, bound))
     bound = jnp.broadcast_to(bound, x.shape) if bound.ndim else bound
-    return lax.clamp(-bound, x, bound)
+    return lax.max(lax.min(x, bound), -bound)  # XLA's CPU sums can fuse these, but no clamp.
 
 
 def real_product(x: jax.Array, y: jax.Array) -> jax.Array:
@@ -97,6 +97,12 @@ def power_of_two(exponent: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type((exponent + (info.maxexp - 1)) << info.nmant, info.dtype)
 
 
+def to_unit(largest: jax.Array) -> jax.Array:
+    """The power of two that takes `largest` near 1. It is 0 for a subnormal, as if flushed."""
+    is_subnormal = (largest > 0) & (largest < jnp.finfo(largest.dtype).tiny)
+    return jnp.where(is_subnormal, 0, power_of_two(-exponent_of(largest)))
+
+
 def reciprocal_or_zero(x: jax.Array) -> jax.Array:
     return jnp.where(x == 0, 0, 1 / jnp.where(x == 0, 1, x))
 
@@ -134,4 +140,4 @@ def flushed(x: jax.Array) -> jax.Array:
     return jnp.where(jnp.abs(x) < jnp.finfo(x.dtype).tiny, 0, x)
 
 
-flushed.defjvp(lambda primals, tangents: (flushed(*primals), *tangents))
+flushed.defjvp(lambda primals, tangents: (flushed(*primals), tangents[0]))

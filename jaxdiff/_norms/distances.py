@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +11,12 @@ from jax.typing import ArrayLike
 
 from jaxdiff import _entrywise as ew
 from jaxdiff import _inputs
+from jaxdiff._norms import pairs
 from jaxdiff._norms.norms import norm, normalize
-from jaxdiff._sharding import even_blocks, may_be_split, spec_of, with_result_spec
+from jaxdiff._rule.api import custom_vjp, set_formula
+from jaxdiff._sharding import even_blocks, may_be_split, spec_of, vary_alike, with_result_spec
 
+_FEW = 2**17  # Up to so many differences, quicker code saves less than it costs to compile.
 _BLOCK = 2**20  # The most coordinate differences that `cdist` holds at once, if one row has fewer.
 
 
@@ -57,25 +61,60 @@ def _cdist(x: jax.Array, y: jax.Array) -> jax.Array:
 
 
 def _distances(x: jax.Array, y: jax.Array, dtype: jnp.dtype) -> jax.Array:
-    batch = math.prod(jnp.broadcast_shapes(x.shape[:-2], y.shape[:-2]))
-    row = batch * y.shape[-2] * y.shape[-1]
+    batch = jnp.broadcast_shapes(x.shape[:-2], y.shape[:-2])
+    size = math.prod(batch) * x.shape[-2] * y.shape[-2] * y.shape[-1]
+    # The quick loops would gather points that are split over devices.
+    if jax.export.is_symbolic_dim(size) or size <= _FEW or may_be_split(x) or may_be_split(y):
+        return _by_norms(x, y).astype(dtype)
+    if jnp.iscomplexobj(x):
+        x, y = (jnp.concatenate([a.real, a.imag], -1) for a in (x, y))
+    x, y = vary_alike(*(jnp.broadcast_to(a, batch + a.shape[-2:]) for a in (x, y)))
+    return _many_distances(x, y).astype(dtype)
+
+
+@custom_vjp
+def _many_distances(x: jax.Array, y: jax.Array) -> jax.Array:
+    """`_by_norms`, with quicker code for the value and the first derivative."""
+    return pairs.distances(x, y)
+
+
+def _many_distances_forward(x: jax.Array, y: jax.Array) -> tuple[jax.Array, Any]:
+    r = _many_distances(x, y)
+    return r, (x, y, lax.stop_gradient(r))
+
+
+def _pulls_backward(saved: Any, cotangents: Any) -> Any:
+    x, y, _, g = saved
+    _, pullback = jax.vjp(lambda x, y, g: jax.vjp(_by_norms, x, y)[1](g), x, y, g)
+    *points, weights = pullback(cotangents)
+    return *points, None, weights
+
+
+_pulls = custom_vjp(pairs.pulls)
+_pulls.defvjp(lambda *args: (_pulls(*args), args), _pulls_backward)
+_many_distances.defvjp(_many_distances_forward, lambda saved, g: _pulls(*saved, g))
+set_formula(_many_distances, lambda: _by_norms, replaces=True)
+
+
+def _by_norms(x: jax.Array, y: jax.Array) -> jax.Array:
+    row = math.prod(jnp.broadcast_shapes(x.shape[:-2], y.shape[:-2])) * y.shape[-2] * y.shape[-1]
     rows = 1 if jax.export.is_symbolic_dim(row * x.shape[-2]) else max(1, _BLOCK // max(1, row))
     if not jax.export.is_symbolic_dim(x.shape[-2]) and x.shape[-2] <= rows:
-        return norm(x[..., :, None, :] - y[..., None, :, :], axis=-1).astype(dtype)
+        return norm(x[..., :, None, :] - y[..., None, :, :], axis=-1)
 
     # A loop along a split axis would gather it, so each turn takes rows from every device's share.
     shares = even_blocks(x, -2)
     if shares > 1:
         parts = x.reshape(*x.shape[:-2], shares, x.shape[-2] // shares, x.shape[-1])
-        result = _row_by_row(parts, y[..., None, :, :], max(1, rows // shares), dtype)
+        result = _row_by_row(parts, y[..., None, :, :], max(1, rows // shares))
         return lax.collapse(result, result.ndim - 3, result.ndim - 1)
-    return _row_by_row(x, y, rows, dtype)
+    return _row_by_row(x, y, rows)
 
 
-def _row_by_row(x: jax.Array, y: jax.Array, rows: int, dtype: jnp.dtype) -> jax.Array:
+def _row_by_row(x: jax.Array, y: jax.Array, rows: int) -> jax.Array:
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def from_point(point: jax.Array) -> jax.Array:
-        return norm(point[..., None, :] - y, axis=-1).astype(dtype)
+        return norm(point[..., None, :] - y, axis=-1)
 
     return jnp.moveaxis(
         lax.map(from_point, jnp.moveaxis(x, -2, 0), batch_size=rows if rows > 1 else None), 0, -2
@@ -156,7 +195,7 @@ def _angle_between(x: jax.Array, y: jax.Array, axis: int) -> jax.Array:
 
 def _near_one(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
     """Vectors with exactly the direction of `x`, and a largest entry near 1."""
-    return x * ew.power_of_two(-ew.exponent_of(jnp.abs(x).max(axes, keepdims=True, initial=0)))
+    return x * ew.to_unit(jnp.abs(x).max(axes, keepdims=True, initial=0))
 
 
 def _first_largest(x: jax.Array, axes: tuple[int, ...], split: bool) -> jax.Array:

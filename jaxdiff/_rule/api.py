@@ -16,9 +16,14 @@ from jaxdiff._rule.traced import Rule, is_mutable
 T = TypeVar("T")
 
 
-def set_formula(op: "custom_vjp[Any]", choose: Callable[..., Callable[..., Any] | None]) -> None:
-    """Tells `safe` what an op computes: `choose(*static_arguments)(*other_arguments)`."""
-    op._formula = choose
+def set_formula(
+    op: "custom_vjp[Any]", choose: Callable[..., Callable[..., Any] | None], replaces: bool = False
+) -> None:
+    """Tells `safe` what an op computes: `choose(*static_arguments)(*other_arguments)`.
+
+    With `replaces`, the formula is as careful as the op, and `safe` runs it in the op's place.
+    """
+    op._formula, op._is_replaced = choose, replaces
 
 
 class custom_vjp(Generic[T]):
@@ -71,6 +76,7 @@ class custom_vjp(Generic[T]):
         self.nondiff_argnums = tuple(checked.nondiff_argnums)
         # From the static arguments: the plain formula of one of jaxdiff's own ops, if it has one.
         self._formula: Callable[..., Callable[..., T] | None] | None = None
+        self._is_replaced = False
         self.fwd: Callable[..., Any] | None = None
         self.bwd: Callable[..., Any] | None = None
 
@@ -186,6 +192,7 @@ class custom_vjp(Generic[T]):
         rule = Rule(self._name, plain, with_vjp, leaves)
         rule.source, rule.passes, rule.sees_zeros = self.fun, (self.fwd, self.bwd), self._options[0]
         if self._formula and (formula := self._formula(*static.values())):
+            rule.is_replaced = self._is_replaced
             rule.formula = lambda *xs: jax.tree.leaves(
                 formula(*jax.tree.unflatten(tree, xs).values())
             )

@@ -14,6 +14,7 @@ import numpy as np
 from jaxdiff._core.analysis import Analysis, Recursive
 from jaxdiff._core.ir import Node, Program, Step
 from jaxdiff._core.primitives import Kind, Linear
+from jaxdiff._rule.refusal import curvature_p
 from jaxdiff._rule.traced import Derivative
 
 
@@ -54,6 +55,8 @@ class _Terms(Analysis[_Term]):
 
 
 def _term(step: Step, operands: list[_Term]) -> _Term:
+    if step.primitive is curvature_p:
+        return max(operands[0], min(operands[1:3]))
     floats = [t for t, x in zip(operands, step.operands, strict=True) if x.is_inexact]
     terms, linear = floats or operands or [_Term.OTHER], step.record.linear
     if np.nan_to_num(step.params.get("fill_value") or 0):

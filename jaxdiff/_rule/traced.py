@@ -52,6 +52,7 @@ class Rule:
         self.passes: tuple[Any, ...] = ()
         self.sees_zeros = False
         self.formula: FlatFunction | None = None  # The function as a textbook would write it.
+        self.is_replaced = False  # Whether `safe` runs the formula instead.
 
     def __repr__(self) -> str:
         return self.name
@@ -74,6 +75,7 @@ class Rule:
             fun = jax.vmap(jaxpr_as_fun(self.primal), **vmap_options)
             rule = self.like(fun, jax.vmap(self.with_vjp, **vmap_options), args)
             rule.formula = self.formula and jax.vmap(self.formula, **vmap_options)
+            rule.is_replaced = self.is_replaced
             return rule
 
         return self._batched.get(tuple(vmap_options.items()), args, trace)

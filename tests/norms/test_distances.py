@@ -17,18 +17,63 @@ def pairwise(x, y, weights):
     return distance, pull.sum(-2), -pull.sum(-3)
 
 
-@pytest.mark.parametrize(("n", "m", "d"), [(5, 4, 3), (301, 150, 32)], ids=["whole", "in blocks"])
+@pytest.mark.parametrize(("n", "m", "d"), [(5, 4, 3), (301, 150, 37), (200, 170, 3)])
 @pytest.mark.parametrize(("scale", "offset"), [(1e-3, 1e3), (1e-25, 0), (1e25, 0)])
-def test_cdist_of_close_coincident_and_extreme_points(n, m, d, scale, offset):
+@pytest.mark.parametrize("gap", [0, 0.3, 1e-5])
+def test_cdist_of_close_coincident_and_extreme_points(n, m, d, scale, offset, gap):
     rng = np.random.default_rng(0)
     x, y = ((offset + scale * rng.normal(size=(2, k, d))).astype("f4") for k in (n, m))
     y[:, 1] = x[:, 2]
-    weights = rng.uniform(size=(2, n, m)).astype("f4")
+    y[:, 3] = x[:, 0] + gap * (y[:, 3] - offset)
+    everything, nearest = rng.uniform(size=(2, n, m)).astype("f4"), np.zeros((2, n, m), "f4")
+    nearest[:, 0, 3] = 1e-20 * scale**0.5
+    distance, pullback = jax.vjp(jd.cdist, x, y)
+    for weights in everything, nearest:
+        expected, *gradients = pairwise(x, y, weights)
+        assert_allclose(distance, expected, rtol=5e-7)
+        for result, gradient in zip(pullback(weights), gradients, strict=True):
+            assert_allclose(result, gradient, atol=1e-6 * np.abs(gradient).max())
+
+
+def test_cdist_of_many_points_on_different_scales():
+    rng = np.random.default_rng(0)
+    x, y = (rng.normal(size=(2, k, 37)) * 10 ** rng.uniform(-30, 30, (k, 1)) for k in (301, 150))
+    x, y, weights = x.astype("f4"), y.astype("f4"), np.ones((2, 301, 150), "f4")
     distance, pullback = jax.vjp(jd.cdist, x, y)
     expected, *gradients = pairwise(x, y, weights)
     assert_allclose(distance, expected, rtol=5e-7)
     for result, gradient in zip(pullback(weights), gradients, strict=True):
         assert_allclose(result, gradient, atol=1e-6 * np.abs(gradient).max())
+    x[0, 7, 5] = np.nan
+    assert_array_equal(np.isnan(jd.cdist(x, y)), np.isnan(pairwise(x, y, weights)[0]))
+
+
+def test_cdist_of_many_complex_points_that_broadcast():
+    rng = np.random.default_rng(0)
+    x, y = rng.normal(size=(3, 100, 6, 2)), rng.normal(size=(90, 6, 2))
+    distance, pullback = jax.vjp(jd.cdist, x @ [1, 1j], y @ [1, 1j])
+    weights = rng.normal(size=distance.shape)
+    expected, _, pull = pairwise(x.reshape(3, 100, 12), y.reshape(90, 12), weights)
+    assert_allclose(distance, expected)
+    assert_allclose(pullback(weights)[1], pull.sum(0).reshape(y.shape) @ [1, -1j])
+
+
+@pytest.mark.slow
+def test_curvature_of_many_coincident_points_is_refused_and_safe_finds_it():
+    x, v = np.random.default_rng(0).normal(size=(2, 100, 16))
+    x[1] = x[0]
+    expected = 4 * (len(v) * v - v.sum(0))
+
+    def product(loss):
+        return jax.jit(lambda x: jax.jvp(jax.grad(loss), (x,), (v,))[1])(x)
+
+    def loss(x):
+        return (jd.cdist(x, x) ** 2).sum()
+
+    plain = product(loss)
+    assert np.isnan(plain[:2]).all()
+    assert_allclose(plain[2:], expected[2:])
+    assert_allclose(product(jd.safe(loss)), expected)
 
 
 def test_cdist_in_blocks_in_forward_mode_and_at_second_order():
