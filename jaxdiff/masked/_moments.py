@@ -10,6 +10,7 @@ digits than the mean has seen. Rounding them once, ahead of all passes, would co
 import dataclasses
 import math
 import numbers
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -23,11 +24,11 @@ from jaxdiff import _entrywise as ew
 from jaxdiff._branch import quick_or_careful
 from jaxdiff._fill import as_fill
 from jaxdiff._inputs import Axis, inexact_dtype, working_dtype
-from jaxdiff._rule import custom_vjp
+from jaxdiff._rule.api import custom_vjp, set_formula
 from jaxdiff._rule.refusal import with_unknown_curvature
 from jaxdiff.masked._arguments import reduced_shape, reduction_arguments
 from jaxdiff.masked._reductions import extreme
-from jaxdiff.masked._select import Axes, count, finish, keep, total, typed_like
+from jaxdiff.masked._select import Axes, finish, keep, together, total, typed_like
 
 
 def mean(
@@ -120,18 +121,30 @@ def std(
 @partial(jax.jit, static_argnums=(3, 4))
 def _mean(x: jax.Array, mask: jax.Array, empty: jax.Array, axes: Axes, keepdims: bool) -> jax.Array:
     x = keep(mask, x.astype(working_dtype(x.dtype)))
-    n = count(mask, x.shape, axes, x.real.dtype)
-    average = partial(_average, n=jnp.maximum(n, 1), axes=axes)
-    value = lax.complex(average(x.real), average(x.imag)) if jnp.iscomplexobj(x) else average(x)
+    value, n = _average(x.real, mask, axes)
+    if jnp.iscomplexobj(x):
+        value = lax.complex(value, _average(x.imag, mask, axes)[0])
     return finish(value, n > 0, empty, axes, keepdims)
 
 
-def _average(x: jax.Array, n: jax.Array, axes: Axes) -> jax.Array:
+def _average(x: jax.Array, mask: jax.Array, axes: Axes) -> tuple[jax.Array, jax.Array]:
     """The plain sum may overflow and the shrunk one may underflow, but never both."""
     length = jnp.asarray(math.prod(x.shape[a] for a in axes), x.dtype)
-    shrink = ew.power_of_two(-2 - ew.exponent_of(length))
-    plain = total(x, axes)
-    return jnp.where(jnp.isfinite(plain), plain / n, total(x * shrink, axes) / (n * shrink))
+    shrink, fixed = ew.power_of_two(-2 - ew.exponent_of(length)), lax.stop_gradient(x)
+    n, plain, shrunk = together(axes, (lax.add, mask), (lax.add, fixed), (lax.add, fixed * shrink))
+    divisor = jnp.maximum(n, 1)
+    value = jnp.where(jnp.isfinite(plain), plain / divisor, shrunk / (divisor * shrink))
+    return _valued(total(x, axes) / divisor, value), n
+
+
+@custom_vjp
+def _valued(formula: jax.Array, value: jax.Array) -> jax.Array:
+    """`value`, with the derivatives of `formula`, which is never evaluated."""
+    return value
+
+
+_valued.defvjp(lambda *args: (_valued(*args), None), lambda _, g: (g, None))
+set_formula(_valued, lambda: lambda formula, _: formula)
 
 
 def _checked_spread(
@@ -201,51 +214,56 @@ def _spread(
         least = extreme(keep(mask, x, x.dtype.type(jnp.iinfo(x.dtype).max)), axes, largest=False)
         x = (x - least).astype(f"uint{8 * x.dtype.itemsize}")
     x = typed_like(mask, x.astype(working_dtype(x.dtype)))
-    n = count(mask, x.shape, axes, x.real.dtype)
-    divisors = jnp.maximum(n, 1), keep(n > ddof, n - ddof, 1)
     if jnp.iscomplexobj(x):
-        parts = jnp.stack([x.real, x.imag], axis=-1)
-        plan = _Plan(axes, (*axes, x.ndim), root)
-        value = _with_kink(plan, parts, *(a[..., None] for a in (mask, *divisors)))[..., 0]
+        plan, parts = _Plan(axes, (*axes, x.ndim), root), jnp.stack([x.real, x.imag], axis=-1)
+        value, defined = (a[..., 0] for a in _real_spread(plan, parts, mask[..., None], ddof))
     else:
-        value = _with_kink(_Plan(axes, axes, root), x, mask, *divisors)
-    return finish(value, (n > ddof) | jnp.isnan(value), empty, axes, keepdims)
+        value, defined = _real_spread(_Plan(axes, axes, root), x, mask, ddof)
+    return finish(value, defined | jnp.isnan(value), empty, axes, keepdims)
 
 
-def _with_kink(
-    plan: _Plan, x: jax.Array, mask: jax.Array, n: jax.Array, dof: jax.Array
-) -> jax.Array:
-    value, m = _deviation(plan, x, mask, n, dof)
-    if not plan.root:
-        return value
-    return with_unknown_curvature(value, x, _Separates(plan), mask, m.squares == 0)
+def _real_spread(
+    plan: _Plan, x: jax.Array, mask: jax.Array, ddof: float
+) -> tuple[jax.Array, jax.Array]:
+    fixed = lax.stop_gradient(x)
+    n, *found = together(
+        plan.axes,
+        (lax.add, mask),
+        (lax.add, keep(mask, fixed)),
+        (lax.min, keep(mask, fixed, np.inf)),
+        (lax.max, keep(mask, fixed, -np.inf)),
+    )
+    value, m = _deviation(plan, x, mask, jnp.maximum(n, 1), keep(n > ddof, n - ddof, 1), found)
+    if plan.root:
+        value = with_unknown_curvature(value, x, _Separates(plan), mask, m.squares == 0)
+    return value, n > ddof
 
 
 def _plain_moments(
-    plan: _Plan, x: jax.Array, mask: jax.Array, n: jax.Array
+    plan: _Plan, x: jax.Array, mask: jax.Array, n: jax.Array, found: Sequence[jax.Array]
 ) -> tuple[jax.Array, _Moments]:
     """Returns where plain sums can be trusted, and the moments that they give."""
-    axes, pooled, _ = plan
-    info = jnp.finfo(x.dtype)
-    centre = total(keep(mask, x), axes) / n
+    (axes, pooled, _), (sums, low, high), info = plan, found, jnp.finfo(x.dtype)
+    # The mean of equal entries may round, but their distance from one of them is exactly 0.
+    centre = jnp.where(low == high, low, sums / n)
     d = keep(mask, ew.rounded(x) - centre)
-    residue = total(d, axes) / n
+    residue, squares = together(axes, (lax.add, d), (lax.add, d * d))
+    residue = residue / n
     excess = total(n * residue * residue, pooled)
-    squares = total(d * d, pooled) - excess
+    squares = total(squares, pooled) - excess
     # Squares that underflowed are negligible above this floor, and so is cancellation.
     floor = jnp.maximum(n * float(info.tiny / info.eps), 4 * excess)
-    trusted = jnp.isfinite(squares) & ((squares > floor) | (n == 1))
+    equal = jnp.all(low >= high, pooled, keepdims=True) & (squares == 0)
+    trusted = jnp.isfinite(squares) & ((squares > floor) | equal)
     origin, scale = jnp.zeros_like(centre), jnp.ones_like(squares)
     return trusted, _Moments(origin, scale, centre, residue, squares)
 
 
 @partial(jax.jit, static_argnums=0)  # Traced once, though it serves two branches.
-def _rescaled_moments(plan: _Plan, x: jax.Array, mask: jax.Array, n: jax.Array) -> _Moments:
-    axes, pooled, _ = plan
-    high = extreme(keep(mask, x, -np.inf), axes, largest=True)
-    # Padding with `high` orders the two passes, so that they can share one buffer.
-    low = extreme(keep(mask, x, high), axes, largest=False)
-    # The mean of equal entries may round, but their distance from one of them is exactly 0.
+def _rescaled_moments(
+    plan: _Plan, x: jax.Array, mask: jax.Array, n: jax.Array, found: Sequence[jax.Array]
+) -> _Moments:
+    (axes, pooled, _), (_, low, high) = plan, found
     origin = keep((low == high) & jnp.isfinite(low), low)
     largest = extreme(keep(low < high, jnp.maximum(-low, high), 0), pooled, largest=True)
     scale = ew.power_of_two(-ew.exponent_of(keep(largest > 0, largest)))
@@ -259,9 +277,10 @@ def _rescaled_moments(plan: _Plan, x: jax.Array, mask: jax.Array, n: jax.Array) 
 # The moments are results too, so that the rule's own derivatives follow from the rule.
 @partial(custom_vjp, nondiff_argnums=(0,))
 def _deviation(
-    plan: _Plan, x: jax.Array, mask: jax.Array, n: jax.Array, dof: jax.Array
+    plan: _Plan, x: jax.Array, mask: jax.Array, n: jax.Array, dof: jax.Array, found: Any
 ) -> tuple[jax.Array, _Moments]:
-    args = plan, x, mask, n
+    """`found` holds the sum of the entries that count, the least and the greatest."""
+    args = plan, x, mask, n, found
     m = quick_or_careful(partial(_plain_moments, *args), partial(_rescaled_moments, *args))
     if plan.root:
         return jnp.sqrt(m.squares / dof) / m.scale, m
@@ -274,9 +293,9 @@ def _deviation(
     return m.squares / dof * unit * unit, m._replace(scale=half, centre=centre, residue=residue)
 
 
-def _deviation_fwd(plan: _Plan, x: jax.Array, mask: jax.Array, n: jax.Array, dof: jax.Array) -> Any:
-    value, m = _deviation(plan, x, mask, n, dof)
-    return (value, m), (x, mask, n, dof, m)
+def _deviation_fwd(plan: _Plan, *args: Any) -> Any:
+    value, m = _deviation(plan, *args)
+    return (value, m), (*args[:-1], m)
 
 
 def _deviation_bwd(plan: _Plan, residuals: Any, cotangents: Any) -> Any:
@@ -298,7 +317,7 @@ def _deviation_bwd(plan: _Plan, residuals: Any, cotangents: Any) -> Any:
         scale = lax.stop_gradient(m.scale)
         z = keep(mask, x * scale - m.centre - m.residue)
         g_x = 2 * g / dof / scale * z + g_m.centre / n * scale
-    return keep(mask, g_x), None, None, None
+    return keep(mask, g_x), None, None, None, None
 
 
 _deviation.defvjp(_deviation_fwd, _deviation_bwd)

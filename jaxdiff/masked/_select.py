@@ -10,8 +10,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from jaxdiff._sharding import spec_of, split_alike
+from jaxdiff import _one_pass
+from jaxdiff._sharding import spec_of, split_alike, vary_alike
 
 Axes = tuple[int, ...]
 
@@ -37,6 +39,31 @@ def total(x: jax.Array, axes: Axes) -> jax.Array:
     return jnp.sum(x, axes, keepdims=True)
 
 
+def together(axes: Axes, *tasks: tuple[Any, jax.Array]) -> list[jax.Array]:
+    """Reduces each array by `lax.add`, `lax.min` or `lax.max`, if it can in one pass.
+
+    A mask is counted, in the dtype of the last array. It has no derivative, and an extremum may
+    overlook a NaN.
+    """
+    like, (merges, xs) = tasks[-1][1], zip(*tasks, strict=True)
+    starts = [{lax.add: 0, lax.min: np.inf, lax.max: -np.inf}[merge] for merge in merges]
+    if not _one_pass.suits(like, axes):
+        reducers: Any = {lax.add: jnp.sum, lax.min: jnp.min, lax.max: jnp.max}
+        return [
+            count(x, like.shape, axes, like.dtype)
+            if x.dtype == bool
+            else reducers[merge](x, axes, keepdims=True, initial=start)
+            for merge, x, start in zip(merges, xs, starts, strict=True)
+        ]
+    # The tree of sums counts exactly up to 2²⁴, and is within rounding beyond.
+    arrays = vary_alike(*(jnp.broadcast_to(x, like.shape).astype(like.dtype) for x in xs))
+
+    def merged(a: Any, b: Any) -> list[jax.Array]:
+        return [merge(*pair) for merge, *pair in zip(merges, a, b, strict=True)]
+
+    return _one_pass.reduced(arrays, starts, merged, len(axes))
+
+
 def count(mask: jax.Array, shape: tuple[int, ...], axes: Axes, dtype: Any) -> jax.Array:
     """How many entries of an array of `shape` count along `axes`, without broadcasting `mask`."""
     repeats = math.prod(shape[a] for a in axes if mask.shape[a] == 1)
@@ -45,7 +72,7 @@ def count(mask: jax.Array, shape: tuple[int, ...], axes: Axes, dtype: Any) -> ja
         # XLA fuses a short sum with its input, but copies the mask to floats for a long one.
         blocks = mask.reshape(*mask.shape[:last], -1, *_BLOCK, *mask.shape[last + 1 :])
         mask = jnp.sum(blocks, last + 1, dtype=np.uint8)
-        mask = jax.lax.collapse(mask, last, last + 2)
+        mask = lax.collapse(mask, last, last + 2)
     # Floats are summed faster, but float32 counts exactly only up to 2²⁴.
     long = jax.export.is_symbolic_dim(length) or 2**24 < length < 2**31
     hits = jnp.sum(mask, axes, dtype=np.int32 if long else dtype, keepdims=True)

@@ -144,9 +144,10 @@ def test_infinite_means():
     ("dtype", "scales"),
     [(np.float32, [1e-36, 1e-25, 1e-18, 1e18, 1e25, 1e38]), (np.float64, [1e-305, 1e-150, 5e307])],
 )
-def test_extreme_scales(dtype, scales):
+@pytest.mark.parametrize("length", [200, 300], ids=["apart", "in one pass"])
+def test_extreme_scales(dtype, scales, length):
     rng = np.random.default_rng(4)
-    mask = rng.random(200) < 0.8
+    mask = rng.random(length) < 0.8
     info = np.finfo(dtype)
     for scale in scales:
         for low in (-1, 1):
