@@ -41,9 +41,9 @@ def _divide(x: jax.Array, y: jax.Array, fill: jax.Array, shape: tuple[int, ...])
     dtype = fill.dtype
     with jax.numpy_dtype_promotion("standard"):
         _, weak = jax.dtypes.result_type(x, y, return_weak_type_flag=True)
-    operands = vary_alike(*(a.astype(_inputs.working_dtype(dtype)) for a in (x, y, fill)))
+    operands = vary_alike(*(jnp.asarray(a, _inputs.working_dtype(dtype)) for a in (x, y, fill)))
     x, y, fill = split_alike(*(jnp.broadcast_to(a, shape) for a in operands))
-    zero = y == 0
+    zero = (y == 0) | (ew.largest_part(y) < jnp.finfo(y.dtype).tiny)
     result = jnp.where(zero, fill, _quotient(jnp.where(zero, 0, x), jnp.where(zero, 1, y)))
     if weak and not shape:  # A quotient of Python numbers adapts to arrays, as they do.
         return jax.lax.full_like(1j if dtype.kind == "c" else 1.0, result)

@@ -66,7 +66,8 @@ def measure(xs: Vector, p: float, axes: Axes) -> Measure:
         return (results[0] > bound) & (results[0] < 1 / bound), scaled_afterwards(*results)
 
     if p == math.inf and not squares:
-        exponent, top, *rest = scaled_afterwards(*reduced(xs))
+        top, ties = reduced(xs)
+        exponent, top, *rest = scaled_afterwards(ew.flushed(top), ties)
     else:
         exponent, top, *rest = quick_or_careful(unscaled, scaled_first)
     weight = rest[0] if rest else top
@@ -76,7 +77,7 @@ def measure(xs: Vector, p: float, axes: Axes) -> Measure:
 def gradient(xs: Vector, m: Measure, p: float) -> list[jax.Array]:
     """∂‖x‖ in JAX's convention: conj(sign x) (|x| / ‖x‖)^(p - 1)."""
     if p == 1:
-        return [ew.sign(x).conj() for x in xs]
+        return [jnp.where(m.size == 0, 0, ew.sign(x).conj()) for x in xs]
     inverse = ew.reciprocal_or_zero(m.size)
     if p == 2:
         return [ew.times(x.conj(), m.scale, inverse) for x in xs]
@@ -86,7 +87,7 @@ def gradient(xs: Vector, m: Measure, p: float) -> list[jax.Array]:
         ]
         return list(map(ew.times, signs, shares(xs, m)))
     # (top / size)^(p - 1), without raising the rounding error of `size` to that power.
-    factor = m.weight ** (1 / p) * ew.reciprocal_or_zero(m.weight)
+    factor = jnp.where(m.size == 0, 0, m.weight ** (1 / p) * ew.reciprocal_or_zero(m.weight))
     if p < 2:  # A ratio that underflows can have a power that does not, so powers come first.
         q = p - 1
         factor = factor * ew.reciprocal_or_zero(m.top**q)
@@ -114,8 +115,8 @@ def _height(x: jax.Array, squares: bool) -> jax.Array:
 
 
 def _scaled(xs: Vector, axes: Axes) -> tuple[jax.Array, list[jax.Array]]:
-    exponent = ew.exponent_of(maximum(map(ew.largest_part, xs), axes))
-    return exponent, [ew.times(x, ew.power_of_two(-exponent)) for x in xs]
+    largest = maximum(map(ew.largest_part, xs), axes)
+    return ew.exponent_of(ew.flushed(largest)), [ew.times(x, ew.to_unit(largest)) for x in xs]
 
 
 def _ratio_power(a: jax.Array, top: jax.Array, q: float) -> jax.Array:

@@ -77,10 +77,10 @@ def _rescaled_backward(
     # The minus signs cancel in pairs. Without them XLA would share the scaled x and the broadcast
     # factors between kernels, and on the CPU write each to memory at full size.
     size = scaled_norm(p, axes, xs, m, m.exponent)
-    if p == math.inf and axes is None:
-        # From the result itself, which a loss that is linear in it has summed already.
-        units = rescaled(p, axes, xs, m, jnp.ones_like(radius))
-        c = total([(y * g).sum().real for y, g in zip(units, gs, strict=True)], None)
+    if p == math.inf:
+        # From the result itself, whose maximum is exact however a device divides.
+        units = rescaled(p, axes, [-x for x in xs], m, jnp.ones_like(radius))
+        c = -sum(total([y * g], axes).real for y, g in zip(units, gs, strict=True))
     else:
         c = total(map(ew.real_product, [ew.times(x, -m.scale) for x in xs], gs), axes)
         c = -c / jnp.where(size == 0, 1, size)

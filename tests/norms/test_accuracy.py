@@ -84,12 +84,36 @@ def test_max_abs_normalisation_is_exact_at_the_maximum(dtype):
 
 
 @pytest.mark.parametrize("p", [1, 2, np.inf])
-def test_the_route_for_other_devices_with_x64_off(p, monkeypatch):
-    monkeypatch.setattr(jax.lax, "platform_dependent", lambda cpu, default: default())
-    x = cases(np.dtype("c8"))[::3, :3]  # A shape that no other test has traced.
+def test_x64_off(p):
+    x = cases(np.dtype("c8"))[::3, :3]
     with jax.enable_x64(False):
         y = jd.normalize(x, p, axis=1)
     assert_ulps(y, [oracle.normalize(row, p) for row in exact(x)])
+
+
+SUBNORMAL = {
+    "norm": (lambda x, y: jnp.stack([jd.norm(x, p) for p in (1, 2, 3, np.inf)]), 0),
+    "normalize": (lambda x, y: jnp.stack([jd.normalize(x, p) for p in (1, 2, 3, np.inf)]), 0),
+    "cosine_similarity": (jd.cosine_similarity, 0),
+    "angle_between": (jd.angle_between, np.float32(np.pi / 2)),
+    "divide": (lambda x, y: jd.divide(x, x, fill=7) + jd.divide(y, x), 7),
+    "cdist": (lambda x, y: jd.cdist(x[None], -x[None]), 0),
+}
+
+
+@pytest.mark.parametrize("name", SUBNORMAL)
+@pytest.mark.parametrize("unit", [np.float32(1), np.complex64(1 - 1j)], ids=["real", "complex"])
+def test_a_subnormal_vector_is_zero_on_every_device(name, unit):
+    op, expected = SUBNORMAL[name]
+
+    def run(x, y):
+        value, pullback = jax.vjp(op, x, y)
+        return value, pullback(jnp.ones_like(value))
+
+    x, y = (np.array(v, unit.dtype) * unit for v in ([1e-40, 0, -3e-42], [1, 2, 3]))
+    value, gradients = jax.jit(run)(x, y)
+    np.testing.assert_array_equal(value, expected)
+    np.testing.assert_array_equal(gradients, 0)
 
 
 def test_squares_that_underflow_alone_but_not_together():
