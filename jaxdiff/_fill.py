@@ -1,5 +1,6 @@
 """The values that stand in for a result's entries. They never change its dtype."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -9,10 +10,22 @@ import numpy as np
 from jaxdiff._inputs import as_array, is_concrete, stretches_to
 
 
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Zero:
+    """The default. It enters a jitted function as a constant, so nothing is sent to the device."""
+
+    dtype: np.dtype
+    shape = ()
+
+    def __jax_array__(self) -> jax.Array:
+        return jnp.zeros((), self.dtype)
+
+
 def as_fill(op: str, name: str, value: Any, dtype: Any, shape: tuple[int, ...]) -> Any:
     """Returns `value` in `dtype`, to stand in for entries of a result of this shape."""
     fill = in_dtype(op, name, value, dtype)
-    if fill.ndim and not stretches_to(fill.shape, shape):
+    if fill.shape and not stretches_to(fill.shape, shape):
         raise ValueError(
             f"{op}: `{name}` has shape {fill.shape}, which does not fit a result of shape {shape}. "
             "Pass a scalar, or an array of the result's rank that broadcasts to it."
@@ -23,8 +36,8 @@ def as_fill(op: str, name: str, value: Any, dtype: Any, shape: tuple[int, ...]) 
 def in_dtype(op: str, name: str, value: Any, dtype: Any) -> Any:
     """Returns `value` in `dtype`, and refuses one that the conversion would more than round."""
     dtype = np.dtype(dtype)
-    if isinstance(value, int) and value == 0:  # The default, which eager calls should not pay for.
-        return dtype.type(0)
+    if isinstance(value, int) and value == 0:
+        return _Zero(dtype)
     scalar = isinstance(value, bool | int | float | complex | np.number | np.bool_)
     array = value if scalar else as_array(op, name, value)
     if isinstance(value, jax.Array) and value.dtype == dtype:

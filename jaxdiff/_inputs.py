@@ -1,5 +1,6 @@
 """What every op does to its arguments first: arrays, dtypes, axes and masks."""
 
+import functools
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -133,14 +134,22 @@ def as_mask(op: str, name: str, mask: Any) -> jax.Array:
     return mask if mask.dtype == bool else mask.astype(bool)
 
 
+@functools.partial(jax.jit, static_argnums=0, inline=True)
+def _everything(rank: int) -> jax.Array:
+    """The default mask. It is made on the device, as `jax.transfer_guard` demands."""
+    return jnp.ones((1,) * rank, bool)
+
+
 def aligned_mask(op: str, name: str, mask: Any, shape: tuple[int, ...], axis: Axis) -> jax.Array:
     """Returns a boolean mask of the rank of `shape` that broadcasts to it.
 
     Trailing-axis broadcasting is refused, because on a square array it would put a mask on the
     wrong axis without any error.
     """
-    mask = as_mask(op, name, mask)
     rank = len(shape)
+    if mask is True:
+        return _everything(rank)
+    mask = as_mask(op, name, mask)
     if mask.ndim == 0:
         return mask.reshape((1,) * rank)
     if stretches_to(mask.shape, shape):

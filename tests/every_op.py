@@ -9,6 +9,7 @@ import jaxdiff as jd
 X = np.float32([[0.3, -1.1, 2.0], [0.9, 0.2, -0.4]])
 MASK = np.array([[True, False, True], [True, True, True]])
 IDS = np.int32([1, 0])
+REDUCTIONS = "sum", "mean", "var", "std", "max", "min", "logsumexp", "softmax"
 
 # Each takes (x, mask, ids).
 OPS = {
@@ -23,7 +24,7 @@ OPS = {
     "angle_between": lambda x, m, i: jd.angle_between(*x),
     **{
         f"masked.{name}": lambda x, m, i, name=name: getattr(jd.masked, name)(x, m, 1)
-        for name in ("sum", "mean", "var", "std", "max", "min", "logsumexp", "softmax")
+        for name in REDUCTIONS
     },
     "masked.log_softmax": lambda x, m, i: jnp.where(m, jd.masked.log_softmax(x, m), 0),
     "masked.take": lambda x, m, i: jd.masked.take(x, i, 1, mask=m[:, 1:2].any(1)),

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxdiff as jd
-from tests.every_op import IDS, MASK, OPS, X, with_derivatives
+from tests.every_op import IDS, MASK, OPS, REDUCTIONS, X, with_derivatives
 
 NOT_OPS = {
     *("custom_vjp", "jit", "check_placement", "to_device"),
@@ -48,6 +48,23 @@ def test_results_stay_on_the_device_and_match_double_precision(name, device):
     jax.tree.map(
         lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-5, atol=1e-5), results, expected
     )
+
+
+def test_eager_calls_send_nothing_to_the_device():
+    x, mask, ids = jd.to_device((X, MASK, IDS))
+    row, column = mask[0], ids[:, None]
+    with jax.transfer_guard("disallow"):
+        results = [
+            *(getattr(jd.masked, name)(x, mask, 1) for name in REDUCTIONS),
+            jd.divide(x, x),
+            jd.masked.take(x, ids),
+            jd.masked.take_along_axis(x, column),
+            jd.masked.compress(x, row, 1).values,
+            jd.masked.segment_mean(x, ids, 2),
+            jd.masked.segment_softmax(x, ids, 2),
+            jd.masked.apply(jnp.sin, mask, x),
+        ]
+    assert all(np.isfinite(y).all() for y in results)
 
 
 @pytest.mark.parametrize("name", OPS)

@@ -106,7 +106,7 @@ def _segment_mean(
         value = lax.complex(average(x.real), average(x.imag)) if jnp.iscomplexobj(x) else average(x)
         return keep(n[:size] > 0, value[:size].astype(empty.dtype), empty)
 
-    return with_result_spec(means, (None, *spec_of(x)[1:]), x, ids, mask, empty)
+    return with_result_spec(means, (None, *spec_of(x)[1:]), x, ids, mask, jnp.asarray(empty))
 
 
 def _average(
