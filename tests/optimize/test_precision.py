@@ -18,6 +18,11 @@ A, B = np.float32(RNG.normal(size=(12, 3))), np.float32(RNG.normal(size=(12, 2))
 ONE = np.float32(1)
 
 
+@pytest.fixture(scope="module")
+def _quick_compilation():
+    """Not here: unoptimised, JAX 0.10 rounds one multiply-add differently for each of its uses."""
+
+
 def layer(product, scale):
     return fixed_point(lambda z: jnp.tanh(product(z, scale * W) + X), np.zeros_like(X))
 
