@@ -69,31 +69,32 @@ def _distances(x: jax.Array, y: jax.Array, dtype: jnp.dtype) -> jax.Array:
     if jnp.iscomplexobj(x):
         x, y = (jnp.concatenate([a.real, a.imag], -1) for a in (x, y))
     x, y = vary_alike(*(jnp.broadcast_to(a, batch + a.shape[-2:]) for a in (x, y)))
-    return _many_distances(x, y).astype(dtype)
+    return _many_distances(x, y)[0].astype(dtype)
 
 
 @custom_vjp
-def _many_distances(x: jax.Array, y: jax.Array) -> jax.Array:
-    """`_by_norms`, with quicker code for the value and the first derivative."""
-    return pairs.distances(x, y)
+def _many_distances(x: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """`_by_norms`, with quicker code for its value and gradient, and what the gradient needs."""
+    r = pairs.distances(x, y)
+    return pairs.unshrunk(r), r
 
 
-def _many_distances_forward(x: jax.Array, y: jax.Array) -> tuple[jax.Array, Any]:
-    r = _many_distances(x, y)
-    return r, (x, y, lax.stop_gradient(r))
+def _many_distances_forward(x: jax.Array, y: jax.Array) -> Any:
+    results = _many_distances(x, y)
+    return results, (x, y, lax.stop_gradient(results[1]))
 
 
-def _pulls_backward(saved: Any, cotangents: Any) -> Any:
-    x, y, _, g = saved
-    _, pullback = jax.vjp(lambda x, y, g: jax.vjp(_by_norms, x, y)[1](g), x, y, g)
-    *points, weights = pullback(cotangents)
-    return *points, None, weights
+def _pulls_by_norms(x: jax.Array, y: jax.Array, r: jax.Array, g: jax.Array) -> Any:
+    return jax.vjp(_by_norms, x, y)[1](g)
 
 
 _pulls = custom_vjp(pairs.pulls)
-_pulls.defvjp(lambda *args: (_pulls(*args), args), _pulls_backward)
-_many_distances.defvjp(_many_distances_forward, lambda saved, g: _pulls(*saved, g))
-set_formula(_many_distances, lambda: _by_norms, replaces=True)
+_pulls.defvjp(
+    lambda *args: (_pulls(*args), args), lambda args, g: jax.vjp(_pulls_by_norms, *args)[1](g)
+)
+set_formula(_pulls, lambda: _pulls_by_norms, replaces=True)
+_many_distances.defvjp(_many_distances_forward, lambda saved, g: _pulls(*saved, g[0]))
+set_formula(_many_distances, lambda: lambda x, y: [_by_norms(x, y)] * 2, replaces=True)
 
 
 def _by_norms(x: jax.Array, y: jax.Array) -> jax.Array:

@@ -15,7 +15,7 @@ from jaxdiff._sharding import split_alike, vary_alike
 
 
 def divide(x: ArrayLike, y: ArrayLike, *, fill: ArrayLike = 0) -> jax.Array:
-    """x / y, and `fill` where y is exactly 0.
+    """x / y, and `fill` where y is 0 or subnormal.
 
     There, `x` and `y` get a zero gradient, whatever `x` holds. Elsewhere the gradient never forms
     y², so it is right at scales where that would overflow or underflow.
@@ -23,7 +23,7 @@ def divide(x: ArrayLike, y: ArrayLike, *, fill: ArrayLike = 0) -> jax.Array:
     Args:
         x: The dividend.
         y: The divisor.
-        fill: The result where `y == 0`. It broadcasts against the quotient, whose dtype must
+        fill: The result there. It broadcasts against the quotient, whose dtype must
             hold it: -1e9 in float16 is an error.
 
     Examples:
@@ -43,6 +43,7 @@ def _divide(x: jax.Array, y: jax.Array, fill: jax.Array, shape: tuple[int, ...])
         _, weak = jax.dtypes.result_type(x, y, return_weak_type_flag=True)
     operands = vary_alike(*(jnp.asarray(a, _inputs.working_dtype(dtype)) for a in (x, y, fill)))
     x, y, fill = split_alike(*(jnp.broadcast_to(a, shape) for a in operands))
+    # `safe` takes its limits at the first test.
     zero = (y == 0) | (ew.largest_part(y) < jnp.finfo(y.dtype).tiny)
     result = jnp.where(zero, fill, _quotient(jnp.where(zero, 0, x), jnp.where(zero, 1, y)))
     if weak and not shape:  # A quotient of Python numbers adapts to arrays, as they do.

@@ -21,7 +21,8 @@ def set_formula(
 ) -> None:
     """Tells `safe` what an op computes: `choose(*static_arguments)(*other_arguments)`.
 
-    With `replaces`, the formula is as careful as the op, and `safe` runs it in the op's place.
+    With `replaces`, the formula is as careful as the op. It takes the op's place in `safe`, and
+    where the op is transposed.
     """
     op._formula, op._is_replaced = choose, replaces
 

@@ -55,7 +55,7 @@ class _Terms(Analysis[_Term]):
 
 
 def _term(step: Step, operands: list[_Term]) -> _Term:
-    if step.primitive is curvature_p:
+    if step.primitive is curvature_p:  # The first operand, plus a form in the next two.
         return max(operands[0], min(operands[1:3]))
     floats = [t for t, x in zip(operands, step.operands, strict=True) if x.is_inexact]
     terms, linear = floats or operands or [_Term.OTHER], step.record.linear

@@ -60,8 +60,9 @@ def _call_transpose(
 ) -> list[Any]:
     """Serves a backward rule that applies a linear op to its cotangent."""
     linear = [ad.is_undefined_primal(x) for x in args]
+    fun = rule.formula if rule.formula and rule.is_replaced else jaxpr_as_fun(jaxpr)
     transposed = jax.linear_transpose(
-        lambda *values: jaxpr_as_fun(jaxpr)(*replaced(args, linear, values)),
+        lambda *values: fun(*replaced(args, linear, values)),
         *[ad.zeros_like_aval(x.aval) for x in compress(args, linear)],
     )
     results = transposed([ad.instantiate_zeros(ct) for ct in cotangents])

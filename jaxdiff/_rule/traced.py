@@ -52,7 +52,7 @@ class Rule:
         self.passes: tuple[Any, ...] = ()
         self.sees_zeros = False
         self.formula: FlatFunction | None = None  # The function as a textbook would write it.
-        self.is_replaced = False  # Whether `safe` runs the formula instead.
+        self.is_replaced = False  # Whether `safe` and a transpose take the formula instead.
 
     def __repr__(self) -> str:
         return self.name

@@ -17,7 +17,7 @@ def pairwise(x, y, weights):
     return distance, pull.sum(-2), -pull.sum(-3)
 
 
-@pytest.mark.parametrize(("n", "m", "d"), [(5, 4, 3), (301, 150, 37), (200, 170, 3)])
+@pytest.mark.parametrize(("n", "m", "d"), [(5, 4, 3), (301, 150, 37), (901, 400, 3)])
 @pytest.mark.parametrize(("scale", "offset"), [(1e-3, 1e3), (1e-25, 0), (1e25, 0)])
 @pytest.mark.parametrize("gap", [0, 0.3, 1e-5])
 def test_cdist_of_close_coincident_and_extreme_points(n, m, d, scale, offset, gap):
@@ -46,6 +46,31 @@ def test_cdist_of_many_points_on_different_scales():
         assert_allclose(result, gradient, atol=1e-6 * np.abs(gradient).max())
     x[0, 7, 5] = np.nan
     assert_array_equal(np.isnan(jd.cdist(x, y)), np.isnan(pairwise(x, y, weights)[0]))
+
+
+@pytest.mark.parametrize(("n", "m", "d"), [(2, 3, 40_000), (1, 200_000, 2), (50_000, 2, 40)])
+def test_cdist_keeps_its_digits_along_a_long_axis(n, m, d):
+    rng = np.random.default_rng(0)
+    x, y = (
+        np.float32(0.01 * rng.normal(size=(n, d))),
+        np.float32(0.01 * rng.normal(size=(m, d)) + 1),
+    )
+    distance, pullback = jax.vjp(jd.cdist, x, y)
+    expected, *gradients = pairwise(x, y, np.ones((n, m)))
+    assert_allclose(distance, expected, rtol=5e-7)
+    for result, gradient in zip(pullback(np.ones((n, m), "f4")), gradients, strict=True):
+        assert_allclose(result, gradient, rtol=2e-6)
+
+
+def test_cdist_of_many_points_with_a_distance_that_overflows():
+    x, y = (np.random.default_rng(k).normal(size=(2, k, 37)).astype("f4") for k in (301, 150))
+    x[:, 0], weights = 3e38, np.ones((2, 301, 150), "f4")
+    distance, pullback = jax.vjp(jd.cdist, x, y)
+    assert np.isposinf(distance[:, 0]).all()
+    for result, gradient in zip(pullback(weights), pairwise(x, y, weights)[1:], strict=True):
+        assert_allclose(result, gradient, atol=1e-6 * np.abs(gradient).max())
+    huge = np.full_like(x, 3e38), np.full_like(y, 3e38)
+    assert not any(g.any() for g in jax.vjp(jd.cdist, *huge)[1](weights))
 
 
 def test_cdist_of_many_complex_points_that_broadcast():
@@ -86,7 +111,9 @@ def test_cdist_in_blocks_in_forward_mode_and_at_second_order():
 
     assert_allclose(jax.jvp(total, (x,), (v,))[1], np.vdot(pairwise(x, y, ones)[1], v))
     ahead, behind = (pairwise(x + h * v, y, ones)[1] for h in (1e-5, -1e-5))
-    assert_allclose(jax.jvp(jax.grad(total), (x,), (v,))[1], (ahead - behind) / 2e-5, atol=1e-6)
+    product = (ahead - behind) / 2e-5
+    assert_allclose(jax.jvp(jax.grad(total), (x,), (v,))[1], product, atol=1e-6)
+    assert_allclose(jax.grad(lambda x: jax.jvp(total, (x,), (v,))[1])(x), product, atol=1e-6)
 
 
 @pytest.mark.parametrize("n", [5, 200])
@@ -103,8 +130,9 @@ def test_cdist_of_points_that_were_just_scaled(n):
 def test_cdist_never_holds_all_the_differences():
     points = jax.ShapeDtypeStruct((4000, 64), "f4")
     step = jax.jit(jax.value_and_grad(lambda x, y: jnp.sin(jd.cdist(x, y)).sum(), (0, 1)))
-    used = step.lower(points, points).compile().memory_analysis().temp_size_in_bytes
-    assert used < 5 * 4000 * 4000 * 4
+    for run in step, jax.jit(lambda x, y: jax.jvp(jd.cdist, (x, y), (y, x))):
+        used = run.lower(points, points).compile().memory_analysis().temp_size_in_bytes
+        assert used < 5 * 4000 * 4000 * 4
 
 
 def test_cdist_shapes_and_dtypes():
