@@ -27,10 +27,6 @@ def emulate():
     lax.platform_dependent = as_on_cuda
 
 
-def keeps_subnormals():
-    return bool(jax.jit(lambda x: x * 2 > 0)(np.float32(1e-40)))
-
-
 def _lower_on_cpu(primitive, rule):
     exact = mlir._platform_specific_lowerings["cpu"].get(primitive) or mlir._lowerings[primitive]
     mlir.register_lowering(

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxdiff._branch import quick_or_careful
+from jaxdiff._branch import quick_if
 from jaxdiff._entrywise import largest_part
 from jaxdiff._rule.refusal import Order, guarded, spoiled, with_unknown_curvature
 from jaxdiff.linalg._algebra import adjoint, product
@@ -62,7 +62,7 @@ def slope_limit(f: Function, w: jax.Array) -> Limit:
     """It is looked for only if an eigenvalue is 0 and JAX finds no slope there."""
     zero = jnp.zeros_like(w[0])
     needless = jnp.all(w != 0) | jnp.isfinite(derivative(f)(zero))
-    return quick_or_careful(lambda: (needless, Limit(zero, zero > 0)), lambda: _descent(f, w))
+    return quick_if(needless, lambda: Limit(zero, zero > 0), lambda: _descent(f, w))
 
 
 def _descent(f: Function, w: jax.Array) -> Limit:

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxdiff._branch import quick_or_careful
+from jaxdiff._branch import quick_if
 from jaxdiff._entrywise import largest_part, reciprocal_or_zero
 from jaxdiff._rule.refusal import Order, spoiled
 from jaxdiff.linalg._algebra import adjoint, column_maxima
@@ -82,8 +82,8 @@ class CotangentGuard:
         self, order: Order, facts: Columns, used: Any, cotangents: tuple[jax.Array, Motion]
     ) -> Any:
         by_r, plain = cotangents[0], ~(facts.dependent | facts.close)
-        refused = quick_or_careful(
-            lambda: (plain, ~plain), lambda: self._refused(order, facts, used, cotangents)
+        refused = quick_if(
+            plain, lambda: ~plain, lambda: self._refused(order, facts, used, cotangents)
         )
         return spoiled(by_r, jnp.pad(refused, (0, by_r.shape[1] - len(by_r)))[None]), cotangents[1]
 

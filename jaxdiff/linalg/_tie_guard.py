@@ -23,7 +23,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxdiff._branch import quick_or_careful
+from jaxdiff._branch import quick_if
 from jaxdiff._entrywise import largest_part, reciprocal_or_zero, settled
 from jaxdiff._rule.refusal import Order, guarded, spoiled
 from jaxdiff.linalg._algebra import adjoint, column_maxima, real_diagonal
@@ -154,7 +154,7 @@ class _TieGuard:
         plain &= ~(facts.cut | facts.null)
         nothing = ~plain, jnp.zeros_like(by_m, bool)
         tests = functools.partial(self._refused, order, facts, read, by_m, motions)
-        refused, idle = quick_or_careful(lambda: (plain, nothing), tests)
+        refused, idle = quick_if(plain, lambda: nothing, tests)
         if order.is_inner:  # From here a NaN reaches every second derivative.
             by_m = _spoiled_diagonal(by_m, refused)
         # A refused term lies in the rows of its cluster's vectors, and spares what they pad.

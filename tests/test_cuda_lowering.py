@@ -1,4 +1,4 @@
-"""What each op asks of a GPU, read from its lowering for CUDA."""
+"""What large calls of the ops ask of a GPU, read from their lowering for CUDA."""
 
 import functools
 import math
@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+import jaxdiff as jd
 from jaxdiff import linalg
 
 OPS = {
@@ -18,6 +19,9 @@ OPS = {
     },
     "matrix_function": functools.partial(linalg.matrix_function, fun=jnp.sqrt),
     "align": lambda a: linalg.align(a, jnp.cos(a)),
+    "cdist": lambda a: jd.cdist(a, jnp.cos(a)),
+    "norms": lambda a: [jd.normalize(a, p, axis=1) for p in (2, jnp.inf)],
+    "moments": lambda a: [op(a, a > 0, 1) for op in (jd.masked.mean, jd.masked.std)],
 }
 SQUARE, TALL, WIDE, SMALL = (7, 40, 40), (4096, 1000, 3), (4096, 3, 1000), (7, 5, 4)
 CASES = [
@@ -26,6 +30,7 @@ CASES = [
     *((name, TALL) for name in ("qr", "polar", "truncated_svd", "align")),
     *((name, WIDE) for name in ("qr", "svd", "low_rank")),
     ("svd", SMALL),
+    *((name, (1000, 1000)) for name in ("cdist", "norms", "moments")),
 ]
 # XLA knows the length of a loop that counts up to a constant, and queues all its steps at once.
 COUNTED = (
@@ -49,6 +54,8 @@ def with_derivatives(name, shape):
         return sum(jnp.sum(x**4) for x in jax.tree.leaves(OPS[name](a)))
 
     def run(a):
+        if name == "cdist":  # Its second derivatives may hold all the differences.
+            return jax.grad(loss)(a), jax.jvp(loss, (a,), (a,))
         gradient, pullback = jax.vjp(jax.grad(loss), a)
         return gradient, pullback(a), jax.jvp(jax.value_and_grad(loss), (a,), (a,))
 
@@ -63,8 +70,8 @@ def branches_on_data(text):
     return len(re.findall(BRANCH, text))
 
 
-def test_every_op_is_covered():
-    assert {name for name, _ in CASES} == set(linalg.__all__)
+def test_every_decomposition_is_covered():
+    assert {name for name, _ in CASES} >= set(linalg.__all__)
 
 
 def test_the_counts_see_what_waits():
@@ -81,7 +88,7 @@ def test_the_counts_see_what_waits():
 class TestLowering:
     def test_products_have_full_precision(self, name, shape):
         products = re.findall(r"stablehlo\.dot.*", with_derivatives(name, shape))
-        assert products
+        assert products or name not in linalg.__all__
         assert not [line for line in products if "[HIGHEST, HIGHEST]" not in line]
 
     def test_nothing_waits_for_the_host(self, name, shape):
