@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from jax import lax
 from jax.extend.core import JaxprEqn, Primitive
 
 from jaxdiff._core.compat import P
@@ -82,6 +83,10 @@ class Record:
 
 OPAQUE = Record(Kind.OPAQUE)
 RECORDS: dict[Primitive, Record] = {}
+
+# The products that take a `precision`, and the setting that keeps all digits.
+WITH_PRECISION = {P.dot_general, P.ragged_dot_general, P.conv_general_dilated}
+HIGHEST = lax.Precision.HIGHEST, lax.Precision.HIGHEST
 
 
 def shapes(atoms: Sequence[Any]) -> list[tuple[int, ...]]:

@@ -13,17 +13,16 @@ from jaxdiff._core.compat import P
 from jaxdiff._core.custom import Custom
 from jaxdiff._core.flat import rule_programs
 from jaxdiff._core.ir import Node, Step, all_steps
+from jaxdiff._core.primitives import HIGHEST, WITH_PRECISION
 from jaxdiff._rule.refusal import guard_p
 
-_PRODUCTS = {P.dot_general, P.ragged_dot_general, P.conv_general_dilated}
 DECOMPOSITIONS = {P.eigh, P.svd, P.eig, guard_p}  # `jaxdiff.linalg` guards each of its own.
-_HIGHEST = (lax.Precision.HIGHEST,) * 2
-_FULL = (_HIGHEST, lax.DotAlgorithmPreset.F32_F32_F32, lax.DotAlgorithmPreset.F64_F64_F64)
+_FULL = (HIGHEST, lax.DotAlgorithmPreset.F32_F32_F32, lax.DotAlgorithmPreset.F64_F64_F64)
 
 
 def may_be_coarse(step: Step) -> bool:
     """Whether it is a product that a device may compute with fewer digits than float32's."""
-    if step.primitive not in _PRODUCTS or step.params["precision"] in _FULL:
+    if step.primitive not in WITH_PRECISION or step.params["precision"] in _FULL:
         return False
     return any(x.aval.dtype in (np.float32, np.complex64) for x in step.operands)
 
@@ -68,7 +67,7 @@ def refine(steps: Iterable[Step], chosen: Callable[[Step], bool] = may_be_coarse
         elif step.layout.bodies:
             is_changed = refine((s for program in step.programs for s in program.steps), chosen)
         elif is_changed := chosen(step):
-            step.eqn = step.eqn.replace(params=step.params | {"precision": _HIGHEST})
+            step.eqn = step.eqn.replace(params=step.params | {"precision": HIGHEST})
             step.memo = {}
         step.is_altered |= is_changed
         is_found |= is_changed

@@ -10,12 +10,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr
 
-from jaxdiff._core.compat import P
-
-_HIGHEST = lax.Precision.HIGHEST, lax.Precision.HIGHEST
+from jaxdiff._core.primitives import HIGHEST, WITH_PRECISION
 
 
 def current_precision() -> str:
@@ -39,8 +36,8 @@ def at_full_precision(jaxpr: Jaxpr) -> Jaxpr:
 
     def equation(eqn: Any) -> Any:
         params = {name: setting(value) for name, value in eqn.params.items()}
-        if eqn.primitive in (P.dot_general, P.conv_general_dilated):
-            params["precision"] = params["precision"] or _HIGHEST
+        if eqn.primitive in WITH_PRECISION:
+            params["precision"] = params["precision"] or HIGHEST
         return eqn if _same(params.values(), eqn.params.values()) else eqn.replace(params=params)
 
     # What does not change stays the same object, by which the caches know it.
