@@ -1,6 +1,5 @@
 """The loop of `minimize`: takes steps, keeps the best point, and decides why it stopped."""
 
-from collections import OrderedDict
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +11,14 @@ from jaxdiff.optimize._bfgs import BFGSState
 from jaxdiff.optimize._explicit import on_explicit_axes
 from jaxdiff.optimize._line_search import repelling
 from jaxdiff.optimize._objective import Objective, Point
+from jaxdiff.optimize._optax_state import (
+    SEARCHES,
+    has_acted,
+    knows_next_point,
+    layers,
+    search_evaluations,
+    searches,
+)
 from jaxdiff.optimize._parameters import conjugate
 from jaxdiff.optimize._progress import Leg, Progress
 from jaxdiff.optimize._result import MinimizeResult, Status
@@ -24,9 +31,6 @@ _MOST_HALVINGS = 60
 # or that may lower neither the loss nor the gradient.
 _MOST_UNMOVED, _MOST_IDLE = 2, 30
 _LONG_SEARCH = 20  # Evaluations.
-
-_SEARCHES = BFGSState, optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState
-_WRAPPERS = optax.InjectStatefulHyperparamsState, optax.ApplyIfFiniteState
 
 
 class _Run(NamedTuple):
@@ -67,7 +71,7 @@ def run(
     start = objective.near(x)
     params = tree.unflatten(space.unpack(start.x))
     state = optimizer.init(params)
-    if not any(isinstance(search, BFGSState) for search in _searches(state)):
+    if not any(isinstance(search, BFGSState) for search in searches(state)):
         optimizer, state = on_explicit_axes(optimizer, params, state)
     bar = Progress()
 
@@ -95,10 +99,10 @@ def run(
         # Searches that run out of trials only creep. Newton's steps may do better.
         if gtol is None:
             idle = jnp.where(evaluations >= _LONG_SEARCH, run.idle + _MOST_IDLE // 5, idle)
-        acted = _has_acted(state, run.state)
+        acted = has_acted(state, run.state)
         unmoved, idle = jnp.where(acted, unmoved, run.unmoved), jnp.where(acted, idle, run.idle)
         # Other optimisers rest or climb by design, in a warm-up or on their momentum.
-        if isinstance(_layers(state)[-1], _SEARCHES):
+        if isinstance(layers(state)[-1], SEARCHES):
             stuck |= (unmoved >= _MOST_UNMOVED) | (idle >= _MOST_IDLE)
         if progress:
             bar.show(run.steps + 1, max_steps, best.value)
@@ -194,9 +198,14 @@ def run(
         compliance = _compliance(start, objective.near(start.x - nudge))
         first = first._replace(compliance=compliance, evaluations=zero + 2)
     try:
-        end = whole(first) if leg is None else first if leg.state is None else part(*leg)
+        if leg is None:
+            end = whole(first)
+        elif leg.state is None:
+            end = first
+        else:
+            end = part(*leg)
     except TypeError as error:
-        if axes_of(x) and not all(isinstance(search, BFGSState) for search in _searches(state)):
+        if axes_of(x) and not all(isinstance(search, BFGSState) for search in searches(state)):
             raise TypeError(
                 "minimize: optax's line searches cannot solve a separate problem on each shard of "
                 f"{sorted(axes_of(x))}. Use jaxdiff.optimize.bfgs(), or jax.vmap in place of "
@@ -212,7 +221,7 @@ def run(
         status=end.status,
         steps=end.steps,
         evaluations=end.evaluations,
-        resets=sum((s.resets for s in _searches(end.state) if isinstance(s, BFGSState)), zero),
+        resets=sum((s.resets for s in searches(end.state) if isinstance(s, BFGSState)), zero),
         state=end.state,
     )
     return result, end
@@ -257,9 +266,9 @@ def _step(
         with jax.numpy_dtype_promotion("standard"):
             return allowed(pack(optax.apply_updates(params, shorter)))
 
-    (*wrappers, last), tries = _layers(new), jnp.zeros_like(point.value, jnp.int32)
+    (*wrappers, last), tries = layers(new), jnp.zeros_like(point.value, jnp.int32)
     # A wrapper that withholds a step keeps the state of an earlier search.
-    if box.lower is None and not wrappers and _knows_next_point(last, params, point):
+    if box.lower is None and not wrappers and knows_next_point(last, params, point):
         point = Point(after(1), last.value, pack(conjugate(last.grad)))
     else:
         point, tries = loop(
@@ -267,45 +276,5 @@ def _step(
             lambda carry: (objective.at(after(0.5 ** carry[1].astype(space.dtype))), carry[1] + 1),
             (point, tries),
         )
-    searched = jnp.where(_has_acted(new, state), _search_evaluations(state, new), 0)
+    searched = jnp.where(has_acted(new, state), search_evaluations(state, new), 0)
     return point, new, pack(updates), tries + searched
-
-
-def _knows_next_point(last: Any, params: Any, point: Point) -> bool:
-    """Whether the last transformation has evaluated the point that it steps to."""
-    # After a failed search, optax's own keeps a complex gradient in the other convention.
-    real = not any(map(jnp.iscomplexobj, jax.tree.leaves(params)))
-    zoom = real and isinstance(last, optax.ScaleByZoomLinesearchState)
-    return (zoom or isinstance(last, BFGSState)) and last.value.dtype == point.value.dtype
-
-
-def _layers(state: Any) -> list[Any]:
-    """The states of the wrappers that hand on the last transformation's step, and then its own."""
-    while type(state) in (tuple, OrderedDict) and state:  # Of `chain`, and of `named_chain`.
-        state = state[-1 if type(state) is tuple else next(reversed(state))]
-    if isinstance(state, optax.MultiStepsState):
-        return [state, *_layers(state.inner_opt_state)]
-    return [state, *_layers(state.inner_state)] if isinstance(state, _WRAPPERS) else [state]
-
-
-def _has_acted(new: Any, old: Any) -> Any:
-    """False for a step on which `optax.MultiSteps` has only gathered a gradient."""
-    acted = True
-    for after, before in zip(_layers(new), _layers(old), strict=True):
-        if isinstance(after, optax.MultiStepsState):
-            acted &= after.gradient_step != before.gradient_step
-    return acted
-
-
-def _searches(state: Any) -> list[Any]:
-    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, _SEARCHES))
-    return [node for node in nodes if isinstance(node, _SEARCHES)]
-
-
-def _search_evaluations(before: Any, after: Any) -> Any:
-    return sum(
-        new.evaluations - old.evaluations
-        if isinstance(new, BFGSState)
-        else jnp.asarray(new.info.num_linesearch_steps, jnp.int32)
-        for old, new in zip(_searches(before), _searches(after), strict=True)
-    )
