@@ -55,6 +55,7 @@ class Builder:
 
     Attributes:
         in_rule: Whether values may be tangents, in which the program must stay linear.
+        is_rule: Whether the program is a part of a rule, which a first derivative only runs.
         linear: The nodes that depend on the tangents of a forward rule, which JAX may transpose.
         main: How many outputs come before the auxiliary ones, if there are such.
     """
@@ -62,6 +63,7 @@ class Builder:
     def __init__(self, parent: "Builder | None" = None) -> None:
         self._parent = parent
         self.in_rule: bool = parent is not None and parent.in_rule
+        self.is_rule: bool = parent is not None and parent.is_rule
         self.linear: set[Node] = set()
         self.main: int | None = None
         self._steps: list[Step] = []
@@ -142,9 +144,8 @@ class Builder:
     def enter(self, step: Step, body: Body, operands: list[Node]) -> tuple[Self, list[Node]]:
         """A builder for one of a step's programs, and its inputs."""
         inner, inputs = type(self)(self), [Node(x.aval) for x in body.program.inputs]
-        fixed = (
-            i not in step.layout.carry and not self.varies(operands[i]) for i in body.positions
-        )
+        moving = step.layout.carry if step.eqn.effects or any(map(self.varies, operands)) else ()
+        fixed = (i not in moving and not self.varies(operands[i]) for i in body.positions)
         inner._fixed.update(compress(inputs, fixed))
         if any(flags := [x in self.linear for x in operands]):
             inner.linear.update(

@@ -66,9 +66,13 @@ class Trait(NamedTuple):
 
 
 class Traits(Analysis[Trait]):
-    """The trait of each node of a flat program, and of the programs in it."""
+    """The trait of each node of a flat program, and of the programs in it.
 
-    def __init__(self, program: Program, facts: Sequence[Fact]) -> None:
+    Origins are followed only on request, since they are slow to settle in nested loops.
+    """
+
+    def __init__(self, program: Program, facts: Sequence[Fact], *, origins: bool = False) -> None:
+        self._has_origins = origins
         self._bits: dict[Hashable, int] = {}
         self._found: dict[Node, Trait] = {}
         self._collect(program, list(map(self._of_input, program.inputs, facts)))
@@ -89,7 +93,7 @@ class Traits(Analysis[Trait]):
         if node.is_inexact and isinstance(value, np.ndarray | np.generic | float):
             odds = Odds.HIGH if np.isinf(value).any() else Odds.NONE
         key = id(value) if node.scalar is None else (node.scalar,)
-        return Trait(0, self._bit(key), infinite=odds)
+        return Trait(0, self._origin(key), infinite=odds)
 
     def join(self, a: Trait, b: Trait) -> Trait:
         return Trait(a[0] | b[0], a[1] | b[1], max(a[2], b[2]), max(a[3], b[3]))
@@ -101,7 +105,7 @@ class Traits(Analysis[Trait]):
         # A number in the code links nothing, unless it is all that a value is made from.
         arrays = [x for x, node in zip(operands, step.operands, strict=True) if node.scalar is None]
         if arrays or not operands:
-            origins = _union(x.origins for x in arrays) if arrays else self._bit(step.primitive)
+            origins = _union(x.origins for x in arrays) if arrays else self._origin(step.primitive)
         if step.eqn.effects or step.primitive is P.sign:
             movers |= _SURE * bool(movers or step.eqn.effects)
         if is_flat(step) or not movers:
@@ -124,11 +128,16 @@ class Traits(Analysis[Trait]):
     def _bit(self, key: Hashable) -> int:
         return self._bits.setdefault(key, 2 << len(self._bits))
 
+    def _origin(self, key: Hashable) -> int:
+        return self._bit(key) if self._has_origins else 0
+
     def _of_input(self, node: Node, fact: Fact) -> Trait:
         own = 0 if node.is_array and node.aval.dtype == bool else self._bit(node)
+        origins = own * self._has_origins
         if fact.extent > Extent.UNIFORM:
-            return Trait(_SURE, own, infinite=Odds.LOW)
-        return Trait(own * fact.varies, own, infinite=Odds.FAIR if node.is_inexact else Odds.NONE)
+            return Trait(_SURE, origins, infinite=Odds.LOW)
+        odds = Odds.FAIR if node.is_inexact else Odds.NONE
+        return Trait(own * fact.varies, origins, infinite=odds)
 
     def _collect(self, program: Program, inputs: Sequence[Trait]) -> None:
         found = self.of(program, inputs)

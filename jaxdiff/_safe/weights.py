@@ -34,7 +34,7 @@ def repair_products(flat: Program, facts: Sequence[Fact], source: Program) -> No
 class _Products:
     def __init__(self, flat: Program, facts: Sequence[Fact], source: Program) -> None:
         self._written = equations(source)
-        self._traits, self._inputs = Traits(flat, facts), set(flat.inputs)
+        self._traits, self._inputs = Traits(flat, facts, origins=True), set(flat.inputs)
         self._originals: dict[Node, Node] = {}
         self._failures: dict[int, dict[Node, Node]] = {}
 
