@@ -3,7 +3,8 @@
 A solver's rule calls `jax.vjp` or `jax.jvp` on its user's function. In the traced rule that
 function is differentiated already, and no limit can be taken of it any more. So while a rule is
 traced for `safe`, those calls differentiate the repaired function. At any other time, and on any
-other thread, they do as they always do.
+other thread, they do as they always do. `safe` does not trace the rules of jaxdiff's own solvers,
+so those ask for the repaired function themselves.
 """
 
 import contextlib
@@ -33,12 +34,14 @@ class Repair(NamedTuple):
         values: Whether it also applies where the derivative is part of a value.
         rule: Within a rule, the code of the function that traces that.
         primal: The name of the function, if this part of its rule also returns its value.
+        is_solved: Whether the function that is being repaired is one that a solver was given.
     """
 
     wrap: Callable[..., Any]
     values: bool
     rule: CodeType | None = None
     primal: str | None = None
+    is_solved: bool = False
 
 
 def repairing(repair: Repair) -> contextlib.AbstractContextManager[Any]:
@@ -55,8 +58,21 @@ def in_rule(repair: Repair | None, primal: str | None) -> contextlib.AbstractCon
     return REPAIR(repair and repair._replace(rule=sys._getframe(1).f_code, primal=primal))
 
 
-def is_in_rule() -> bool:
-    return bool(REPAIR.value and REPAIR.value.rule)
+def for_solver(fun: Callable[..., Any]) -> Callable[..., Any]:
+    """What a solver's rule is to differentiate: `fun`, repaired if `safe` is tracing the solver."""
+    if (repair := REPAIR.value) is None or not compat.is_staging():
+        return fun
+
+    def repaired(*args: Any) -> Any:
+        with REPAIR(repair._replace(is_solved=True)):
+            return repair.wrap(fun)(*args)
+
+    return repaired
+
+
+def is_part() -> bool:
+    """Whether a rule or a solver goes on to compute with the function that is being repaired."""
+    return bool(REPAIR.value and (REPAIR.value.rule or REPAIR.value.is_solved))
 
 
 def is_repaired(source_info: Any) -> bool:
@@ -84,9 +100,9 @@ def _repaired(fun: Callable[..., Any], has_aux: bool) -> Callable[..., Any]:
     module = caller.f_globals.get("__name__", "")
     if caller.f_code.co_qualname == compat.ROOT_RULE:
         return jax.named_scope(_SCOPE)(repair.wrap(fun, has_aux=has_aux))
-    if module.startswith(_OURS) or not _in_force():
+    if module.startswith(_OURS) and _in_force():
         return fun
-    if not _applies(repair, caller):
+    if not (_in_force() and _applies(repair, caller)):
         return functools.partial(_unrepaired, fun)
 
     def wrap(fun: Callable[..., Any]) -> Callable[..., Any]:

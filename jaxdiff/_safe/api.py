@@ -14,7 +14,7 @@ from jaxdiff._core import compat, control
 from jaxdiff._core.arguments import is_float
 from jaxdiff._core.depth import within_recursion_limit
 from jaxdiff._core.flat import TooLarge
-from jaxdiff._core.inner import Repair, is_in_rule, repairing
+from jaxdiff._core.inner import Repair, is_part, repairing
 from jaxdiff._core.ir import Node, Program, all_steps
 from jaxdiff._core.key import TraceCache, key_of
 from jaxdiff._core.refs import can_discharge, without_refs
@@ -180,7 +180,7 @@ def _run(
 ) -> list[Any]:
     own = builder()
     linear = [fact.is_tangent for fact in facts]
-    own.main, own.in_rule, own.is_part = sum(is_main), any(linear), is_in_rule()
+    own.main, own.in_rule, own.is_part = sum(is_main), any(linear), is_part()
     try:
         flat = own.flatten(program, fixed=[not fact.varies for fact in facts], linear=linear)
     except TooLarge as error:

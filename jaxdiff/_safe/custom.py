@@ -125,7 +125,7 @@ def _frame(
     key = builder, is_refined(step)
     if key not in program.memo:
         own = builder()
-        own.in_rule = True
+        own.in_rule = own.is_rule = True
         is_forward = analysis is _IN_FORWARD_RULE
         linear = [is_forward and fact.is_tangent for fact in facts]
         flat = own.flatten(program, captured_by(step), linear=linear)

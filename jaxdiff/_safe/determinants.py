@@ -26,7 +26,7 @@ _NAMES = ("_det", "_det_2x2", "_det_3x3")
 
 
 def determinants(builder: Rewriter) -> None:
-    for step in () if builder.in_rule else builder.steps:
+    for step in () if builder.is_rule else builder.steps:
         a = step.operands[0] if _is_determinant(step) else None
         if a is not None and builder.varies(a) and not is_repaired(builder, a):
             singular = builder.call(_is_singular, a)

@@ -11,6 +11,7 @@ from jax import lax
 from jaxdiff._core import control
 from jaxdiff._core.flat import Builder
 from jaxdiff._core.ir import Body, Node, Program, Step, on_demand
+from jaxdiff._safe.precision import decomposes
 from jaxdiff._safe.values import Values
 
 
@@ -122,6 +123,10 @@ class Rewriter(Builder):
         inner, inputs = super().enter(step, body, operands)
         if isinstance(step.control, control.Scan | control.Cond | control.Checkpoint):
             inner.exits = range(len(step.layout.carry), len(step.results))
+        if isinstance(step.control, control.LinearSolve) and decomposes(step):
+            # Its rule differentiates the operator alone, which is linear in its vector.
+            inner.is_rule |= body not in step.layout.helpers[:2]
+            inner.linear.update(inputs[-len(step.layout.carry) :])
         return inner, inputs
 
     def assemble(self, step: Step, operands: list[Node], parts: Any, rows: Any) -> list[Node]:

@@ -31,14 +31,16 @@ from jaxdiff._safe.tie_terms import Sequel
 
 def with_all_digits(builder: Rewriter) -> None:
     """Keeps a device's rounding from hiding a tie, and from being divided by a gap."""
-    steps = [] if builder.in_rule else builder.steps
+    steps = [] if builder.is_rule else builder.steps
     if sites := {s for s in steps if any(map(builder.varies, s.operands)) and decomposes(s)}:
         refine(around(steps, sites))
 
 
 def ties(builder: Rewriter) -> None:
-    found, inner = ([], set()) if builder.in_rule else decompositions(builder)
+    found, inner = ([], set()) if builder.is_rule else decompositions(builder)
     if found:
+        # The code after a decomposition ends at a tangent, in which the program must stay linear.
+        inner.update(s for s in builder.steps if not builder.linear.isdisjoint(s.operands))
         later = with_free_vectors(builder, found)
         _repair_all(builder, [d for d in found if d not in later], inner, later)
         _repair_all(builder, later, inner, [])

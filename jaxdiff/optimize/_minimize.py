@@ -11,6 +11,7 @@ import optax
 from jax.extend.core import Jaxpr
 
 from jaxdiff._core.compat import is_staging
+from jaxdiff._core.inner import for_solver
 from jaxdiff._sharding import vary_over
 from jaxdiff.optimize import _loop
 from jaxdiff.optimize._bfgs import bfgs
@@ -104,16 +105,24 @@ def minimize(
     def loss(x: Arrays, others: tuple[Any, ...] = (fixed, *args)) -> tuple[jax.Array, Any]:
         return _checked(fun(filled(tree.unflatten(x), others[0]), *others[1:]), bool(has_aux))
 
-    def with_gradient(x: Arrays, others: tuple[Any, ...]) -> tuple[jax.Array, Arrays]:
-        return jax.value_and_grad(lambda x: loss(x, others)[0])(x)
+    def value(x: Arrays, others: tuple[Any, ...]) -> jax.Array:
+        return loss(x, others)[0]
+
+    def traced(*funs: Callable[..., Any]) -> tuple[Any, _Loss]:
+        plain, both = (trace(f, start, (fixed, *args), integers=True) for f in funs)
+        operands = Operands(start, limits, plain.operands, both.operands)
+        return plain.tree, (plain.jaxpr, both.jaxpr, operands)
 
     # Were a shared start left so, JAX would sum its gradient over the separate problems.
     axes = separate_axes("minimize", lambda x: loss(x)[0], start, gtol, max_steps, limits)
     start = vary_over(axes, start)
-    plain, both = (trace(f, start, (fixed, *args), integers=True) for f in (loss, with_gradient))
+    structure, (plain, both, operands) = traced(loss, jax.value_and_grad(value))
+    # `safe` changes no value, so the search keeps the gradient that it has without it.
+    repaired = for_solver(value)
+    for_rules = None if repaired is value else traced(repaired, jax.value_and_grad(repaired))[1]
     options = _Options(optimizer, tree, bool(has_aux), bool(progress) and can_call_back())
-    inputs = Operands(start, limits, plain.operands, both.operands), gtol, max_steps
-    solve = functools.partial(run_compiled, _solve, (plain.jaxpr, both.jaxpr), 1, options, *inputs)
+    inputs = operands, for_rules, gtol, max_steps
+    solve = functools.partial(run_compiled, _solve, (plain, both), 1, options, *inputs)
     if options.progress or not progress:
         result, _ = solve(None)
     elif is_staging() or any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(inputs)):
@@ -129,8 +138,11 @@ def minimize(
     return result._replace(
         params=filled(tree.unflatten(result.params), params),
         grad=tree.unflatten(result.grad),
-        aux=plain.tree.unflatten([result.value, *result.aux])[1] if has_aux else None,
+        aux=structure.unflatten([result.value, *result.aux])[1] if has_aux else None,
     )
+
+
+_Loss = tuple[Jaxpr, Jaxpr, Operands]  # Alone, and with its gradient.
 
 
 class _Options(NamedTuple):
@@ -147,6 +159,7 @@ def _solve(
     both: Jaxpr,
     options: _Options,
     operands: Operands,
+    for_rules: _Loss | None,
     gtol: Any,
     max_steps: Any,
     leg: Leg | None,
@@ -161,7 +174,8 @@ def _solve(
     result, end = _loop.run(
         objective, optimizer, options.tree, start, gtol, max_steps, options.progress, leg
     )
-    result = with_derivatives(result, result.success & end.smooth, plain, both, operands, max_steps)
+    loss = for_rules or (plain, both, operands)
+    result = with_derivatives(result, result.success & end.smooth, *loss, max_steps)
     params = space.unpack(result.params)
     result = result._replace(
         params=params,

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxdiff._core.inner import for_solver
 from jaxdiff._core.ir import is_inexact
 from jaxdiff._inputs import as_array
 from jaxdiff._sharding import spec_of, vary_alike
@@ -35,7 +36,7 @@ def trace_step(fun: Callable[..., Any], init: Any, args: tuple[Any, ...]) -> tup
 
     # A leaf's new type can change that of the next, so in the worst case they settle one by one.
     for _ in range(len(x) + 2):
-        step = trace(checked, x, args, integers=False)
+        step = trace(for_solver(checked), x, args, integers=False)
         previous, x = x, list(map(_cast, x, (var.aval for var in step.jaxpr.outvars)))
         if all(old is new for old, new in zip(previous, x, strict=True)):
             return step, [lax.convert_element_type(leaf, leaf.dtype) for leaf in x]
