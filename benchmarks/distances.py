@@ -26,7 +26,7 @@ def run(points: int, dimension: int, close: bool) -> None:
     args = jd.to_device((x, y, rng.normal(size=(points, points)).astype("float32")))
     steps = {
         name: jax.jit(jax.value_and_grad(lambda x, y, w, f=f: (f(x, y) * w).sum(), (0, 1)))
-        for name, f in {"ours": jd.cdist, "plain": expanded}.items()
+        for name, f in {"ours": jd.cdist, "plain": expanded, "safe": jd.safe(jd.cdist)}.items()
     }
     times = interleaved(
         {name: lambda s=s: jax.block_until_ready(s(*args)) for name, s in steps.items()}, 2
@@ -38,6 +38,7 @@ def run(points: int, dimension: int, close: bool) -> None:
             f"{points:,} of dimension {dimension}" + ", one pair close" * close,
             f"{np.median(times['ours']) * 1e3:.3g}",
             f"{ratio(times['plain'], times['ours']):.2f}",
+            f"{ratio(times['plain'], times['safe']):.2g}",
             " / ".join(f"{error:.0e}" for error in errors),
         ]
     )
@@ -45,7 +46,13 @@ def run(points: int, dimension: int, close: bool) -> None:
 
 if __name__ == "__main__":
     print(machine())
-    print_header("Points", "ms", "Expansion ×", "Error of the first pair, jaxdiff / expansion")
+    print_header(
+        "Points",
+        "ms",
+        "Expansion ×",
+        "The same, within safe",
+        "Error of the first pair, jaxdiff / expansion",
+    )
     for case in (
         (2000, 128, False),
         (2000, 128, True),

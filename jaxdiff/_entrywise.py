@@ -37,7 +37,7 @@ def clipped(x: jax.Array, bound: jax.Array) -> jax.Array:
     if jnp.iscomplexobj(x):
         return lax.complex(clipped(x.real, bound), clipped(x.imag, bound))
     bound = jnp.broadcast_to(bound, x.shape) if bound.ndim else bound
-    return lax.max(lax.min(x, bound), -bound)  # XLA's CPU sums can fuse these, but no clamp.
+    return lax.clamp(-bound, x, bound)
 
 
 def real_product(x: jax.Array, y: jax.Array) -> jax.Array:

@@ -14,6 +14,7 @@ from jax import lax
 Arrays = Sequence[jax.Array]
 
 _FOLD, _LANES = 16, 256  # A longer fold is not unrolled, and then not vectorised.
+FEW = 2**16  # XLA gives such a kernel to several threads, which fewer entries do not repay.
 
 
 def suits(x: jax.Array, axes: tuple[int, ...]) -> bool:
@@ -22,7 +23,8 @@ def suits(x: jax.Array, axes: tuple[int, ...]) -> bool:
     return (
         not jax.export.is_symbolic_dim(x.size)
         and axes == tuple(range(kept, x.ndim))
-        and x.size >= math.prod(x.shape[kept:]) >= 16 * _FOLD
+        and x.size >= FEW
+        and math.prod(x.shape[kept:]) >= 16 * _FOLD
         and all(n == 1 or name in mesh.manual_axes for name, n in mesh.shape.items())
     )
 

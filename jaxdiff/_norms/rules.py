@@ -79,8 +79,8 @@ def _rescaled_backward(
     size = scaled_norm(p, axes, xs, m, m.exponent)
     if p == math.inf:
         # From the result itself, whose maximum is exact however a device divides.
-        units = rescaled(p, axes, [-x for x in xs], m, jnp.ones_like(radius))
-        c = -sum(total([y * g], axes).real for y, g in zip(units, gs, strict=True))
+        units = rescaled(p, axes, xs, m, jnp.ones_like(radius))
+        c = sum(total([y * g], axes).real for y, g in zip(units, gs, strict=True))
     else:
         c = total(map(ew.real_product, [ew.times(x, -m.scale) for x in xs], gs), axes)
         c = -c / jnp.where(size == 0, 1, size)

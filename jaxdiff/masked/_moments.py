@@ -21,6 +21,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxdiff import _entrywise as ew
+from jaxdiff import _one_pass
 from jaxdiff._branch import quick_or_careful
 from jaxdiff._fill import as_fill
 from jaxdiff._inputs import Axis, inexact_dtype, working_dtype
@@ -226,13 +227,10 @@ def _real_spread(
     plan: _Plan, x: jax.Array, mask: jax.Array, ddof: float
 ) -> tuple[jax.Array, jax.Array]:
     fixed = lax.stop_gradient(x)
-    n, *found = together(
-        plan.axes,
-        (lax.add, mask),
-        (lax.add, keep(mask, fixed)),
-        (lax.min, keep(mask, fixed, np.inf)),
-        (lax.max, keep(mask, fixed, -np.inf)),
-    )
+    tasks = [(lax.add, mask), (lax.add, keep(mask, fixed))]
+    if _one_pass.suits(x, plan.axes):  # The maximum is then free, and shows a constant row.
+        tasks.append((lax.max, keep(mask, fixed, -np.inf)))
+    n, *found = together(plan.axes, *tasks)
     value, m = _deviation(plan, x, mask, jnp.maximum(n, 1), keep(n > ddof, n - ddof, 1), found)
     if plan.root:
         value = with_unknown_curvature(value, x, _Separates(plan), mask, m.squares == 0)
@@ -243,27 +241,33 @@ def _plain_moments(
     plan: _Plan, x: jax.Array, mask: jax.Array, n: jax.Array, found: Sequence[jax.Array]
 ) -> tuple[jax.Array, _Moments]:
     """Returns where plain sums can be trusted, and the moments that they give."""
-    (axes, pooled, _), (sums, low, high), info = plan, found, jnp.finfo(x.dtype)
-    # The mean of equal entries may round, but their distance from one of them is exactly 0.
-    centre = jnp.where(low == high, low, sums / n)
+    (axes, pooled, _), info = plan, jnp.finfo(x.dtype)
+    sums, high = found[0], found[1] if found[1:] else jnp.full_like(found[0], np.inf)
+    mean = sums / n
+    # A greatest entry that is as good as the mean leaves equal entries at exactly 0.
+    centre = jnp.where(jnp.abs(high - mean) < 16 * info.eps * jnp.abs(mean), high, mean)
     d = keep(mask, ew.rounded(x) - centre)
     residue, squares = together(axes, (lax.add, d), (lax.add, d * d))
+    # Beside a moderate centre no square underflows. Entries up to 0 that sum to 0 are all 0.
+    is_exact = (jnp.abs(centre) > float(info.tiny**0.5 / info.eps)) | (sums == 0) & (high <= 0)
+    equal = jnp.all((squares == 0) & (is_exact | (n == 1)), pooled, keepdims=True)
     residue = residue / n
     excess = total(n * residue * residue, pooled)
     squares = total(squares, pooled) - excess
     # Squares that underflowed are negligible above this floor, and so is cancellation.
     floor = jnp.maximum(n * float(info.tiny / info.eps), 4 * excess)
-    equal = jnp.all(low >= high, pooled, keepdims=True) & (squares == 0)
     trusted = jnp.isfinite(squares) & ((squares > floor) | equal)
     origin, scale = jnp.zeros_like(centre), jnp.ones_like(squares)
     return trusted, _Moments(origin, scale, centre, residue, squares)
 
 
 @partial(jax.jit, static_argnums=0)  # Traced once, though it serves two branches.
-def _rescaled_moments(
-    plan: _Plan, x: jax.Array, mask: jax.Array, n: jax.Array, found: Sequence[jax.Array]
-) -> _Moments:
-    (axes, pooled, _), (_, low, high) = plan, found
+def _rescaled_moments(plan: _Plan, x: jax.Array, mask: jax.Array, n: jax.Array) -> _Moments:
+    axes, pooled, _ = plan
+    high = extreme(keep(mask, x, -np.inf), axes, largest=True)
+    # Padding with `high` orders the two passes, so that they can share one buffer.
+    low = extreme(keep(mask, x, high), axes, largest=False)
+    # The mean of equal entries may round, but their distance from one of them is exactly 0.
     origin = keep((low == high) & jnp.isfinite(low), low)
     largest = extreme(keep(low < high, jnp.maximum(-low, high), 0), pooled, largest=True)
     scale = ew.power_of_two(-ew.exponent_of(keep(largest > 0, largest)))
@@ -279,9 +283,9 @@ def _rescaled_moments(
 def _deviation(
     plan: _Plan, x: jax.Array, mask: jax.Array, n: jax.Array, dof: jax.Array, found: Any
 ) -> tuple[jax.Array, _Moments]:
-    """`found` holds the sum of the entries that count, the least and the greatest."""
-    args = plan, x, mask, n, found
-    m = quick_or_careful(partial(_plain_moments, *args), partial(_rescaled_moments, *args))
+    """`found` holds the sum of the entries that count, and may hold the greatest."""
+    args = plan, x, mask, n
+    m = quick_or_careful(partial(_plain_moments, *args, found), partial(_rescaled_moments, *args))
     if plan.root:
         return jnp.sqrt(m.squares / dof) / m.scale, m
     # XLA would merge repeated divisions by the scale into one by its square, which may be 0.

@@ -40,19 +40,18 @@ def total(x: jax.Array, axes: Axes) -> jax.Array:
 
 
 def together(axes: Axes, *tasks: tuple[Any, jax.Array]) -> list[jax.Array]:
-    """Reduces each array by `lax.add`, `lax.min` or `lax.max`, if it can in one pass.
+    """Reduces each array by `lax.add` or `lax.max`, if it can in one pass.
 
-    A mask is counted, in the dtype of the last array. It has no derivative, and an extremum may
+    A mask is counted, in the dtype of the last array. It has no derivative, and a maximum may
     overlook a NaN.
     """
     like, (merges, xs) = tasks[-1][1], zip(*tasks, strict=True)
-    starts = [{lax.add: 0, lax.min: np.inf, lax.max: -np.inf}[merge] for merge in merges]
+    starts = [0 if merge is lax.add else -np.inf for merge in merges]
     if not _one_pass.suits(like, axes):
-        reducers: Any = {lax.add: jnp.sum, lax.min: jnp.min, lax.max: jnp.max}
         return [
             count(x, like.shape, axes, like.dtype)
             if x.dtype == bool
-            else reducers[merge](x, axes, keepdims=True, initial=start)
+            else (jnp.sum if merge is lax.add else jnp.max)(x, axes, keepdims=True, initial=start)
             for merge, x, start in zip(merges, xs, starts, strict=True)
         ]
     # The tree of sums counts exactly up to 2²⁴, and is within rounding beyond.
@@ -84,7 +83,7 @@ def _splits_into_blocks(mask: jax.Array, axis: int) -> bool:
     if jax.export.is_symbolic_dim(mask.size):
         return False
     whole = mask.shape[axis] % (math.prod(_BLOCK) * jax.device_count()) == 0
-    return whole and mask.size > 0 and not any(spec_of(mask))
+    return whole and mask.size >= _one_pass.FEW and not any(spec_of(mask))
 
 
 def any_counts(mask: jax.Array, shape: tuple[int, ...], axes: Axes) -> jax.Array:

@@ -73,6 +73,16 @@ def test_long_rows_accumulate_in_float32(dtype):
         check(x, mask, axis=1, tolerance=tolerance)
 
 
+def test_many_long_rows_with_constant_and_empty_ones():
+    rng = np.random.default_rng(1)
+    mask, x = rng.random((70, 1003)) < 0.7, np.float32(rng.normal(size=(70, 1003)) + 1)
+    mask[0], mask[1], x[2], x[3], x[4] = False, np.arange(1003) == 1001, 0.1, 0, -7e-3
+    check(poisoned(x, mask), mask, MOMENTS, 1, tolerance=5e-7)
+    x[5] = np.where(np.arange(1003) % 2, 1e-30, -1e-30)  # Its squares underflow.
+    mask[5] = np.arange(1003) < 1002
+    assert_close(masked.std(x, mask, 1)[5], np.float32(1e-30), 5e-7)
+
+
 def test_counts_above_the_range_of_float16():
     x = jnp.full(70_000, 3, jnp.float16)
     assert masked.mean(x, x > 0) == 3
@@ -80,7 +90,7 @@ def test_counts_above_the_range_of_float16():
 
 def test_counts_in_blocks_along_any_axis():
     rng = np.random.default_rng(2)
-    mask = rng.random((2, 1024, 3)) < 0.6
+    mask = rng.random((22, 1024, 3)) < 0.6
     check(poisoned(rng.normal(size=mask.shape) + 1, mask), mask, ("mean",), axis=(0, 1))
 
 
@@ -144,13 +154,14 @@ def test_infinite_means():
     ("dtype", "scales"),
     [(np.float32, [1e-36, 1e-25, 1e-18, 1e18, 1e25, 1e38]), (np.float64, [1e-305, 1e-150, 5e307])],
 )
-@pytest.mark.parametrize("length", [200, 300], ids=["apart", "in one pass"])
+@pytest.mark.parametrize("length", [200, 66_000], ids=["apart", "in one pass"])
 def test_extreme_scales(dtype, scales, length):
     rng = np.random.default_rng(4)
     mask = rng.random(length) < 0.8
     info = np.finfo(dtype)
     for scale in scales:
-        for low in (-1, 1):
+        # Among many partial sums of tiny entries, some would cancel to a subnormal number.
+        for low in (-1, 1) if length < 1000 or scale > info.tiny / info.eps else (1,):
             x = (rng.uniform(low, 3, mask.shape) * scale).astype(dtype)
             x = poisoned(x * (abs(x) >= info.tiny), mask)  # XLA reads subnormal numbers as 0.
             for name, (value, gradient) in evaluate(x, mask, MOMENTS).items():
@@ -177,7 +188,7 @@ def test_a_gradient_in_range_whose_deviation_is_not():
     assert_close(curvature(x, v)[1], (v - v.mean()) / 100, 5e-7)
 
 
-@pytest.mark.parametrize("length", [7, 5000])
+@pytest.mark.parametrize("length", [7, 5000, 66_000])
 def test_a_product_of_the_callers_is_rounded_once(length):
     mask = np.arange(length) != 1
     fused = jax.jit(lambda c, s, mask: evaluate(c * s, mask))
@@ -215,8 +226,9 @@ def test_large_mean_and_ddof(ddof):
         check(x, mask, ("var", "std"), 1, 5e-7, ddof=ddof, empty=-1.0)
 
 
-def test_one_entry_a_rounding_step_away():
-    x = np.full(3000, 0.1, np.float32)
+@pytest.mark.parametrize("length", [3000, 66_000])
+def test_one_entry_a_rounding_step_away(length):
+    x = np.full(length, 0.1, np.float32)
     x[7] = np.nextafter(x[7], np.float32(1))
     check(x, np.True_, ("var", "std"), tolerance=1e-6)
 

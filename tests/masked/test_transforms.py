@@ -254,5 +254,5 @@ def test_temporary_memory_of_value_and_gradient(name, copies):
     x, mask = (jax.ShapeDtypeStruct((2**20,), t, sharding=cpu) for t in (np.float32, bool))
     w = jax.eval_shape(getattr(masked, name), x, mask)
     memory = jax.jit(jax.value_and_grad(loss)).lower(x, mask, w).compile().memory_analysis()
-    partial_sums = 4 / 16 if name == "var" else 0.1  # Four reductions, each over groups of 16.
+    partial_sums = 3.5 / 16 if name == "var" else 0.1  # Three reductions, each over groups of 16.
     assert memory.temp_size_in_bytes < (copies + partial_sums) * 4 * x.size

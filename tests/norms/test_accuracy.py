@@ -181,7 +181,7 @@ def test_long_sums(dtype, p):
 
 @pytest.mark.parametrize("dtype", ["f4", "c16"])
 @pytest.mark.parametrize(
-    ("shape", "axis"), [((70_001,), None), ((3, 40, 50), (1, 2)), ((2, 4096), 1), ((5000, 2), 0)]
+    ("shape", "axis"), [((70_001,), None), ((33, 40, 50), (1, 2)), ((2, 4096), 1), ((5000, 2), 0)]
 )
 def test_ties_and_nan_anywhere_in_a_long_vector(dtype, shape, axis):
     rng = np.random.default_rng(0)
