@@ -216,7 +216,8 @@ def _unlabelled(eqn: JaxprEqn) -> Any:
 
 
 RULES[deferred_p] = _Deferred()
-RECORDS[deferred_p] = Record(Kind.BLOCK, _unlabelled)
+# Its derivatives are linear in their last operands, which are the tangents or the cotangents.
+RECORDS[deferred_p] = Record(Kind.BLOCK, _unlabelled, Linear.LAST)
 deferred_p.def_impl(_evaluate)
 deferred_p.def_abstract_eval(lambda *_, avals, **__: avals)
 mlir.register_lowering(deferred_p, mlir.lower_fun(_evaluate))

@@ -68,6 +68,17 @@ def test_a_tie(way):
     assert_right(lambda x: way(of_span, x))
 
 
+@slow
+def test_a_tie_in_forward_mode():
+    assert_right(lambda x: fixed_point(of_span, x), derivative=lambda f: jax.jit(jax.jacfwd(f)))
+
+
+@slow
+def test_a_value_in_a_solver():
+    fun = jd.safe(lambda x: fixed_point(lambda x: jnp.expm1(x) / x, x), values=True)
+    np.testing.assert_allclose(jax.jit(jax.value_and_grad(fun))(ZERO), [1, 1 / 2], rtol=1e-6)
+
+
 @pytest.mark.parametrize("way", ways("fixed_point", "minimiser", "minimum", "nested"))
 def test_a_removable_singularity(way):
     slope = jax.jit(jax.grad(jd.safe(lambda x: way(exprel, x))))

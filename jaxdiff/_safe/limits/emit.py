@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxdiff._core.compat import P
@@ -62,7 +63,8 @@ class Arrays:
             start = [] if c == 1 and factors else [jnp.asarray(c, jnp.result_type(self.dtype, c))]
             return functools.reduce(operator.mul, [*start, *factors])
 
-        return _total((product(*term) for term in terms), self.dtype)
+        with np.errstate(over="ignore"):  # A coefficient beyond the dtype's range is infinite.
+            return _total((product(*term) for term in terms), self.dtype)
 
     def _raised(self, factor: Factor, power: float, names: Names) -> Any:
         x, own = self.t if factor == T else (self._atom(factor[0]), factor[1])
