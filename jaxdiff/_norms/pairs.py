@@ -15,7 +15,7 @@ from jax import lax
 from jaxdiff import _entrywise as ew
 from jaxdiff._branch import quick_if
 
-_PAIRS = 2**19  # In one block, whose arrays then stay in the cache.
+_PAIRS = 2**18  # In one block, whose arrays then stay in the cache.
 _TERMS = 32  # The most in one turn. On JAX 0.10, turns of fewer than 16 are five times slower.
 _TURNS = 32  # The most in one loop, whose rounding errors add up.
 _SHRINK = -(2.0**-16)

@@ -32,7 +32,7 @@ def peak(xs: Sequence[jax.Array], axes: Axes) -> tuple[jax.Array, jax.Array]:
 
 def _peak(x: jax.Array, axes: Axes) -> Sequence[jax.Array]:
     if _one_pass.suits(x, own := tuple(range(x.ndim)) if axes is None else axes):
-        found = _one_pass.reduced([x, jnp.ones_like(x)], [0, 0], _merge, len(own))
+        found = _one_pass.reduced([x, jnp.ones_like(x)], [0, 0], _merge, len(own), fold=8)
         return [a.reshape(()) for a in found] if axes is None else found
     top = maximum([x], axes)
     ties = total([jnp.where(x == top, 1, jnp.minimum(x, 0))], axes)

@@ -60,7 +60,7 @@ def together(axes: Axes, *tasks: tuple[Any, jax.Array]) -> list[jax.Array]:
     def merged(a: Any, b: Any) -> list[jax.Array]:
         return [merge(*pair) for merge, *pair in zip(merges, a, b, strict=True)]
 
-    return _one_pass.reduced(arrays, starts, merged, len(axes))
+    return _one_pass.reduced(arrays, starts, merged, len(axes), fold=16)
 
 
 def count(mask: jax.Array, shape: tuple[int, ...], axes: Axes, dtype: Any) -> jax.Array:

@@ -53,7 +53,7 @@ def package(tmp_path_factory):
 @pytest.fixture
 def without_safe(monkeypatch):
     """Trying `safe` on a solver takes several times as long as the diagnosis."""
-    monkeypatch.setattr(remedy, "_TRIED_UP_TO", 0)
+    monkeypatch.setattr(remedy, "TRIED_UP_TO", 0)
 
 
 def test_the_fault_behind_a_failed_check(capfd):

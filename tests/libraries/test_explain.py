@@ -24,7 +24,7 @@ P = np.array([2.0, 0.5])
 @pytest.fixture
 def without_safe(monkeypatch):
     """Trying `safe` on a solver takes several times as long as the diagnosis."""
-    monkeypatch.setattr(remedy, "_TRIED_UP_TO", 0)
+    monkeypatch.setattr(remedy, "TRIED_UP_TO", 0)
 
 
 def findings(loss, *args):
