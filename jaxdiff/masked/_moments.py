@@ -264,9 +264,8 @@ def _plain_moments(
 @partial(jax.jit, static_argnums=0)  # Traced once, though it serves two branches.
 def _rescaled_moments(plan: _Plan, x: jax.Array, mask: jax.Array, n: jax.Array) -> _Moments:
     axes, pooled, _ = plan
-    high = extreme(keep(mask, x, -np.inf), axes, largest=True)
-    # Padding with `high` orders the two passes, so that they can share one buffer.
-    low = extreme(keep(mask, x, high), axes, largest=False)
+    high, negated = together(axes, *((lax.max, keep(mask, a, -np.inf)) for a in (x, -x)))
+    low = -negated
     # The mean of equal entries may round, but their distance from one of them is exactly 0.
     origin = keep((low == high) & jnp.isfinite(low), low)
     largest = extreme(keep(low < high, jnp.maximum(-low, high), 0), pooled, largest=True)
