@@ -37,7 +37,7 @@ def with_all_digits(builder: Rewriter) -> None:
 
 
 def ties(builder: Rewriter) -> None:
-    found, inner = ([], set()) if builder.is_rule else decompositions(builder)
+    found, inner = decompositions(builder)
     if found:
         # The code after a decomposition ends at a tangent, in which the program must stay linear.
         inner.update(s for s in builder.steps if not builder.linear.isdisjoint(s.operands))

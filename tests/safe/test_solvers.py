@@ -9,7 +9,7 @@ from jax.experimental.ode import odeint
 
 import jaxdiff as jd
 from tests.safe.test_inner_derivatives import exprel
-from tests.safe.test_precision import X, assert_right, gram, of_span, read
+from tests.safe.test_precision import WEIGHTS, X, assert_right, gram, of_span, read
 
 slow = pytest.mark.slow
 ZERO = np.float32(0)
@@ -121,3 +121,22 @@ def test_a_kink_that_leaves_a_solver_has_no_known_curvature():
 def test_a_solvers_gradient_inside_the_loss_keeps_its_value():
     slope = jax.grad(lambda x: fixed_point(exprel, x))
     assert jax.jit(jd.safe(slope))(ZERO) == 0
+
+
+@pytest.mark.parametrize("kind", ["jvp", pytest.param("vjp", marks=pytest.mark.slow)])
+def test_a_hessian_through_a_tie_in_a_rule_written_by_hand(kind):
+    def cosine(a, module=jnp):
+        w, v = module.linalg.eigh(a)
+        return v * module.cos(w)[None] @ v.T
+
+    fun = getattr(jax, f"custom_{kind}")(lambda a: jnp.sin(jnp.linalg.eigvalsh(a)).sum())
+    if kind == "jvp":
+        fun.defjvp(lambda xs, ts: (fun(*xs), jnp.sum(cosine(*xs) * ts[0])))
+    else:
+        fun.defvjp(lambda a: (fun(a), a), lambda a, g: (g * cosine(a),))
+    a, v = X @ X.T, WEIGHTS + WEIGHTS.T
+    true = (cosine(a + 1e-5 * v, np) - cosine(a - 1e-5 * v, np)) / 2e-5
+    product = jax.grad(lambda a: jnp.sum(jax.grad(jd.safe(fun))(a) * np.float32(v)))
+    with jax.default_matmul_precision("highest"):
+        found = jax.jit(product)(np.float32(a))
+    np.testing.assert_allclose(found, true, atol=5e-5 * abs(true).max())
