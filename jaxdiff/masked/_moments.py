@@ -229,9 +229,12 @@ def _real_spread(
     fixed = lax.stop_gradient(x)
     tasks = [(lax.add, mask), (lax.add, keep(mask, fixed))]
     if _one_pass.suits(x, plan.axes):  # The maximum is then free, and shows a constant row.
-        tasks.append((lax.max, keep(mask, fixed, -np.inf)))
-    n, *found = together(plan.axes, *tasks)
-    value, m = _deviation(plan, x, mask, jnp.maximum(n, 1), keep(n > ddof, n - ddof, 1), found)
+        n, sums, high = together(plan.axes, *tasks, (lax.max, keep(mask, fixed, -np.inf)))
+    else:
+        n, sums = together(plan.axes, *tasks)
+        high = jnp.full_like(sums, np.inf)
+    divisors = jnp.maximum(n, 1), keep(n > ddof, n - ddof, 1)
+    value, m = _deviation(plan, x, mask, *divisors, (sums, high))
     if plan.root:
         value = with_unknown_curvature(value, x, _Separates(plan), mask, m.squares == 0)
     return value, n > ddof
@@ -241,8 +244,7 @@ def _plain_moments(
     plan: _Plan, x: jax.Array, mask: jax.Array, n: jax.Array, found: Sequence[jax.Array]
 ) -> tuple[jax.Array, _Moments]:
     """Returns where plain sums can be trusted, and the moments that they give."""
-    (axes, pooled, _), info = plan, jnp.finfo(x.dtype)
-    sums, high = found[0], found[1] if found[1:] else jnp.full_like(found[0], np.inf)
+    (axes, pooled, _), (sums, high), info = plan, found, jnp.finfo(x.dtype)
     mean = sums / n
     # A greatest entry that is as good as the mean leaves equal entries at exactly 0.
     centre = jnp.where(jnp.abs(high - mean) < 16 * info.eps * jnp.abs(mean), high, mean)
@@ -282,7 +284,7 @@ def _rescaled_moments(plan: _Plan, x: jax.Array, mask: jax.Array, n: jax.Array) 
 def _deviation(
     plan: _Plan, x: jax.Array, mask: jax.Array, n: jax.Array, dof: jax.Array, found: Any
 ) -> tuple[jax.Array, _Moments]:
-    """`found` holds the sum of the entries that count, and may hold the greatest."""
+    """`found` holds the sum of the entries that count, and the greatest, or inf if not known."""
     args = plan, x, mask, n
     m = quick_or_careful(partial(_plain_moments, *args, found), partial(_rescaled_moments, *args))
     if plan.root:
