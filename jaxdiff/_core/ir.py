@@ -55,18 +55,35 @@ class Node:
         return isinstance(self.aval, jax.ref.AbstractRef)
 
     @property
+    def is_on_host(self) -> bool:
+        """Whether it is a constant that NumPy or Python holds."""
+        return isinstance(self.constant, np.ndarray | np.generic | int | float | complex)
+
+    @property
     def scalar(self) -> Any:
         """The number that every entry holds, if that is known at trace time."""
-        node = self
+        node, casts = self, []
         while node.step is not None and node.step.primitive in _COPIES:
+            if node.step.primitive is P.convert_element_type:
+                casts.append(node.aval.dtype)
             node = node.step.operands[0]
-        is_known = isinstance(node.constant, np.ndarray | np.generic | int | float | complex)
-        if not is_known or node.shape or node.aval.dtype == jax.dtypes.float0:
+        if not node.is_on_host or node.shape or node.aval.dtype == jax.dtypes.float0:
             return None
-        return np.asarray(node.constant).item()
+        value = np.asarray(node.constant)
+        return value.item() if all(_survives(value, x, self.aval.dtype) for x in casts) else None
 
 
 _COPIES = {P.broadcast_in_dim, P.convert_element_type, P.pvary, P.copy, P.stage}
+
+
+def _survives(value: np.ndarray, cast: Any, final: Any) -> bool:
+    """Whether a cast keeps a number, to the precision of the dtype in which that ends up."""
+    if value.imag and cast.kind != "c":
+        return False
+    if _is_inexact(cast) and _is_inexact(final) and jnp.finfo(cast).nmant >= jnp.finfo(final).nmant:
+        return True
+    with np.errstate(all="ignore"):
+        return value.real.astype(cast).item() == value.real.item()
 
 
 class Body(NamedTuple):

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxdiff._core.compat import P
 from jaxdiff._core.custom import Custom
@@ -251,11 +250,7 @@ class Graph:
             return (record.kind is Kind.ENTRYWISE or record.moves) and not is_end(node.step)
 
         read = dict.fromkeys([*ends, *(x for s in _sources(ends, is_within) for x in s.operands)])
-        others = [x for x in read if not (is_within(x) or x in d.factors or _is_on_host(x))]
+        others = [x for x in read if not (is_within(x) or x in d.factors or x.is_on_host)]
         others.sort(key=lambda x: self.level(x) != level)
         beside = sum(self.level(x) == level for x in others)
         return Region(others, beside, ends, any(x in read for x in d.factors[1:]))
-
-
-def _is_on_host(node: Node) -> bool:
-    return isinstance(node.constant, np.ndarray | np.generic | int | float | complex)

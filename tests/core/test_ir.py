@@ -1,7 +1,9 @@
+import functools
 import sys
 
 import jax
 import jax.numpy as jnp
+import pytest
 from jax import lax
 
 from jaxdiff._core.ir import Program, Scope, scopes
@@ -70,3 +72,24 @@ def test_a_later_jaxpr_is_not_taken_for_one_that_a_program_has_let_go():
         program.lift(lambda _: False)
         later = [jax.make_jaxpr(lambda x: lax.cos(x))(1.0) for _ in range(5)]
         assert all(program.steps[0].read(jaxpr).steps[0].primitive is lax.cos_p for jaxpr in later)
+
+
+@pytest.mark.parametrize(
+    ("number", "dtypes", "is_known"),
+    [
+        (2, ["float32", "complex64"], True),
+        (2.0, ["int32", "bfloat16", "float64"], True),
+        (0.1, ["float32"], True),
+        (1, ["bool", "float32"], True),
+        (2, ["bool", "float32"], False),
+        (2.5, ["int32", "float32"], False),
+        (257.0, ["bfloat16", "float32"], False),
+        (300, ["int8"], False),
+    ],
+)
+def test_a_scalar_is_the_number_that_its_casts_leave(number, dtypes, is_known):
+    def fun():
+        return functools.reduce(lax.convert_element_type, dtypes, jnp.full(1, number))
+
+    scalar = Program.of(jax.make_jaxpr(fun)()).outputs[0].scalar
+    assert scalar == (pytest.approx(fun().item(), rel=1e-7) if is_known else None)
