@@ -1,6 +1,8 @@
-"""Runs the manual's pages and the notebooks, which hold their own assertions."""
+"""Runs the manual's pages against the output that they show, and the notebooks."""
 
 import contextlib
+import io
+import linecache
 import os
 import re
 import subprocess
@@ -10,7 +12,7 @@ from pathlib import Path
 import jax
 
 ROOT = Path(__file__).parents[1]
-BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+BLOCK = re.compile(r"^```python\n(.*?)^```(?:\s*^```text\n(.*?)^```)?", re.MULTILINE | re.DOTALL)
 
 # These two need the extra `libraries`.
 LIBRARY_PAGE, LIBRARY_SCRIPT = ROOT / "docs/libraries.md", ROOT / "notebooks/rigid_body.py"
@@ -28,9 +30,17 @@ def default_settings():
 
 @default_settings()
 def run_page(page):
-    namespace = {"__name__": "example"}
-    for block in BLOCK.findall(page.read_text(encoding="utf-8")):
-        exec(compile(block, page.name, "exec"), namespace)
+    """Each block prints the text that follows it, up to spacing. `...` stands for anything."""
+    namespace, name, source = {"__name__": "example"}, f"{page.stem}.py", ""
+    for block, shown in BLOCK.findall(page.read_text(encoding="utf-8")):
+        code = compile("\n" * source.count("\n") + block, name, "exec")
+        source += block
+        linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            exec(code, namespace)
+        pattern = ".*".join(map(re.escape, "".join(shown.split()).split("...")))
+        found = printed.getvalue()
+        assert re.fullmatch(pattern, "".join(found.split())), f"{block}\nprinted\n\n{found}"
 
 
 def run_script(script, folder, *options):
