@@ -1,4 +1,4 @@
-"""Imports point one way, as docs/architecture.md lists them."""
+"""Imports point one way."""
 
 import ast
 import graphlib
@@ -6,12 +6,16 @@ import re
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-TABLE = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8").split("\n\n")[2]
-LAYER = {
-    part: depth
-    for depth, row in enumerate(TABLE.splitlines()[2:])
-    for part in re.findall(r"`(\w+)`", row.split("|")[1])
-}
+ROWS = [
+    ["_trace_key", "_sharding", "_inputs", "_core"],
+    ["_fill", "_entrywise", "_branch", "_one_pass"],
+    ["_rule"],
+    ["_norms", "masked", "linalg"],
+    ["_placement", "_safe"],
+    ["_explain", "_plan", "optimize"],
+    ["testing", "_doctor", "__main__"],
+]
+LAYER = {part: depth for depth, row in enumerate(ROWS) for part in row}
 
 
 def imported(file):
