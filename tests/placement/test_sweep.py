@@ -1,4 +1,4 @@
-"""The checker's error rates over the public functions of JAX and optax.
+"""The checker makes no mistake on the public functions of JAX and optax.
 
 Each function is called with the first of a few argument patterns that it accepts. `pytest -s`
 prints the counts.
@@ -105,19 +105,23 @@ def plantings():
         yield "step", name, update, args, 0, HOST["M"]
 
 
-def has_host_constant(traced):
-    """Read from the jaxpr itself, inner ones included, so as not to trust the checker's walk."""
+def holds_an_array(traced):
+    """Read from the jaxpr itself, inner ones included, so as not to trust the checker's walk.
+
+    Any constant with an axis counts, whatever its type and whoever made it.
+    """
     jaxpr = getattr(traced, "jaxpr", traced)
     atoms = [*jaxpr.outvars, *(x for eqn in jaxpr.eqns for x in eqn.invars)]
     values = [*getattr(traced, "consts", ()), *(getattr(x, "val", None) for x in atoms)]
     params = jax.tree.leaves([eqn.params for eqn in jaxpr.eqns])
-    return any(isinstance(x, np.ndarray) and x.ndim > 0 for x in values) or any(
-        has_host_constant(param) for param in params if hasattr(param, "eqns")
+    return any(np.ndim(x) > 0 for x in values) or any(
+        holds_an_array(x) if hasattr(x, "eqns") else isinstance(x, np.ndarray | jax.Array)
+        for x in params
     )
 
 
 @pytest.mark.slow
-def test_clean_programs_raise_at_most_one_false_alarm_in_250():
+def test_clean_programs_raise_no_alarm():
     programs = list(optimiser_steps())
     for n, (name, fun, _, args) in enumerate(library_calls()):
 
@@ -139,12 +143,12 @@ def test_clean_programs_raise_at_most_one_false_alarm_in_250():
         f"\n{len(alarms)} false alarms in {len(reports)} programs, {gradients} gradients: {alarms}"
     )
     assert len(reports) > 500 and gradients > 150
-    assert len(alarms) <= len(reports) / 250, alarms
+    assert alarms == []
 
 
 @pytest.mark.slow
-def test_at_least_97_percent_of_planted_arrays_are_found_at_their_line():
-    found, missed, absent = collections.Counter(), [], []
+def test_every_planted_array_is_found_at_its_line():
+    found, wrong, absent = collections.Counter(), [], []
     for kind, name, fun, args, i, array in plantings():
         planted = array.copy()
 
@@ -155,13 +159,14 @@ def test_at_least_97_percent_of_planted_arrays_are_found_at_their_line():
         if not (program := traces(checked, *args)):
             continue
         lines = {finding.line for finding in jd.check_placement(checked)(*args).findings}
-        if lines == {faulty.__code__.co_firstlineno + 1}:
+        # Functions that read only a shape or a flag leave no array to find.
+        expected = {faulty.__code__.co_firstlineno + 1} if holds_an_array(program) else set()
+        if lines != expected:
+            wrong.append((kind, name, lines, expected))
+        elif expected:
             found[kind] += 1
         else:
-            # Functions that read only a shape or a flag leave no array to find.
-            (missed if lines or has_host_constant(program) else absent).append(name)
-    total = found.total()
-    print(f"\n{total} found ({dict(found)}); missed: {missed}; not in the program: {absent}")
+            absent.append(name)
+    print(f"\n{found.total()} found ({dict(found)}); {len(absent)} not in the program: {absent}")
+    assert wrong == []
     assert found["call"] > 300 and found["gradient"] > 50 and found["step"] > 20
-    assert total >= 0.97 * (total + len(missed)), missed
-    assert len(absent) <= 30, absent
