@@ -14,7 +14,7 @@ import numpy as np
 from jaxdiff._core.analysis import Analysis, Recursive
 from jaxdiff._core.ir import Node, Program, Step
 from jaxdiff._core.primitives import Kind, Linear
-from jaxdiff._rule.refusal import curvature_p
+from jaxdiff._rule.refusal import REFUSALS
 from jaxdiff._rule.traced import Derivative
 
 
@@ -48,15 +48,13 @@ class _Terms(Analysis[_Term]):
     def apply(self, step: Step, operands: list[_Term], facts: Any) -> Recursive[Sequence[_Term]]:
         if step.layout.bodies and step.record.linear is not Linear.LAST:
             return (yield self.through(step, operands))[1]
-        if step.record.kind is Kind.IDENTITY:
-            return operands
+        if step.record.kind is Kind.IDENTITY or step.primitive in REFUSALS:
+            return operands[: len(step.results)]
         term = _term(step, operands)
         return [term if term is _Term.ZERO or y.is_inexact else _Term.OTHER for y in step.results]
 
 
 def _term(step: Step, operands: list[_Term]) -> _Term:
-    if step.primitive is curvature_p:  # The first operand, plus a form in the next two.
-        return max(operands[0], min(operands[1:3]))
     floats = [t for t, x in zip(operands, step.operands, strict=True) if x.is_inexact]
     terms, linear = floats or operands or [_Term.OTHER], step.record.linear
     if np.nan_to_num(step.params.get("fill_value") or 0):
@@ -67,7 +65,10 @@ def _term(step: Step, operands: list[_Term]) -> _Term:
         return min(terms)
     if linear is Linear.FIRST:
         return terms[0]
-    if linear is Linear.LAST:  # JAX refuses to transpose a solve in anything else.
-        return _Term.LINEAR if _Term.LINEAR in terms else _Term.OTHER
+    if linear is Linear.LAST:
+        if _Term.LINEAR in terms:  # JAX refuses to transpose a solve in anything else.
+            return _Term.LINEAR
+        has_one_side = step.record.on_matrices and len(step.results) == 1
+        return terms[-1] if has_one_side else _Term.OTHER
     # A function of the cotangent alone is linear, or else JAX refuses to transpose it.
     return _Term.LINEAR if max(terms) is _Term.LINEAR else _Term.OTHER

@@ -162,6 +162,9 @@ class _Slot(enum.Enum):
 # Its first operand plus the form, whose first slot is the result and whose others are operands.
 curvature_p = Primitive("jaxdiff_curvature")
 
+# The results of these are their leading operands, or NaN.
+REFUSALS = guard_p, curvature_p
+
 
 def _curvature(
     *args: Any, moves: Callable[..., jax.Array], slots: tuple[_Slot, ...], axes: InAxes, whole: bool

@@ -40,6 +40,7 @@ NOT_LINEAR = {
     "constant fill": lambda g, x, _: g.at[jnp.array([0, 1, 7])].get(mode="fill", fill_value=1.0),
     "partial product": lambda g, x, _: x.at[jnp.array([0])].mul(g[:1], unique_indices=True),
     "constant past a barrier": lambda g, x, _: sum(lax.optimization_barrier((g, x))),
+    "constant solved for": lambda g, x, _: g + jnp.linalg.solve(jnp.diag(x), x),
     "nonlinear rule": lambda g, x, _: jd.clip_norm(g, 1.0),
 }
 LINEAR = {
@@ -50,6 +51,7 @@ LINEAR = {
     "no gradient": lambda g, x, _: None,
     "pad": lambda g, x, _: jnp.pad(g[1:], (0, 1)),
     "solve": lambda g, x, _: jnp.linalg.solve(jnp.diag(x) + 0.1, g),
+    "zeros solved for": lambda g, x, zeros: g + jnp.linalg.solve(jnp.diag(x), zeros),
     "cond": lambda g, x, _: lax.cond(x[0] > 0, lambda: x * g, lambda: jnp.zeros(3)),
     "scan": lambda g, x, z: lax.scan(lambda c, a: (jnp.cumsum(c) + a * g, None), z, x)[0],
     "zeros that move": lambda g, x, z: g + z / x + z[jnp.argsort(x)],
@@ -80,3 +82,29 @@ def test_forward_mode_is_the_transpose_of_a_linear_rule(name):
     rows = [LINEAR[name](g, jnp.asarray(X), jnp.zeros(3)) for g in jnp.eye(3)]
     expected = np.zeros((3, 3)) if rows[0] is None else np.stack(rows)
     assert_allclose(jax.jacfwd(f)(X), expected, atol=1e-13)
+
+
+def pulled_back_through(fun):
+    f = jd.custom_vjp(fun)
+    f.defvjp(lambda a: (fun(a), a), lambda a, g: jax.vjp(fun, a)[1](g))
+    return f
+
+
+@pytest.mark.parametrize("name", ["eigh", "svd", "qr"])
+def test_a_rule_may_pull_its_cotangent_back_through_a_decomposition(name):
+    def squares(library, a):
+        return getattr(library.linalg, name)((a + a.T) / 2)[1] ** 2
+
+    a, step = np.array([[2.0, 0.3], [0.3, 1.0]]), 1e-6 * np.array([[1.0, -2.0], [0.5, 3.0]])
+    f = pulled_back_through(lambda a: squares(jd, a))
+    change = jax.jit(lambda a, t: jax.jvp(f, (a,), (t,))[1])(a, step)
+    assert_allclose(change, (squares(np, a + step) - squares(np, a - step)) / 2, rtol=1e-7)
+
+
+def test_what_a_decomposition_refuses_in_a_rule_is_nan_in_forward_mode_too():
+    def rebuilt(a):
+        w, v = jd.linalg.eigh(a)
+        return (v @ jnp.diag(jnp.exp(w)) @ v.T)[0, 1]
+
+    # The slope is e, all of it from the term that `eigh` lacks at a tie.
+    assert np.isnan(jax.jit(jax.jacfwd(pulled_back_through(rebuilt)))(jnp.eye(2))[0, 1])
