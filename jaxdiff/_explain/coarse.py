@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxdiff._core import compat
 from jaxdiff._core.flat import Builder, TooLarge
-from jaxdiff._core.ir import Program, Step, all_steps, bind, size
+from jaxdiff._core.ir import Program, Step, all_steps, bind
 from jaxdiff._core.report import Finding, line_name, short_name
 from jaxdiff._core.source import locate
 from jaxdiff._explain import names
@@ -22,7 +22,7 @@ from jaxdiff._explain.execution import is_finite
 from jaxdiff._explain.findings import Cause
 from jaxdiff._explain.interpreter import runner
 from jaxdiff._explain.loss import Loss
-from jaxdiff._explain.remedy import TRIED_UP_TO
+from jaxdiff._explain.remedy import try_safe
 from jaxdiff._safe.precision import DECOMPOSITIONS, around, decomposes, may_be_coarse, refine
 from jaxdiff._safe.values import Values
 
@@ -62,7 +62,7 @@ def _findings(loss: Loss, results: Sequence[Any], lines: dict[Any, Step]) -> Ite
     # At a tie our ops give the derivative or NaN. JAX's may give any number.
     sites = (step for step in all_steps(loss.forward.program) if step.primitive in DECOMPOSITIONS)
     is_sure = all(names.is_own(step, None) for step in sites) and all(map(is_finite, refined))
-    if not is_sure and (repaired := _repaired(loss)) is not None:
+    if not is_sure and (repaired := try_safe(loss)) is not None:
         run, true = repaired
     error = apart(results, true)
     if error < _LEAST_ERROR:
@@ -138,17 +138,6 @@ def _refined(loss: Loss, chosen: Callable[[Step], bool]) -> Run:
         return Values(flat, operands, lambda _: False).outputs()
 
     return runner(Program.trace(run, *(x.aval for x in flat.inputs)))
-
-
-def _repaired(loss: Loss) -> tuple[Run, Sequence[Any]] | None:
-    """The derivative with `safe`, and its results."""
-    if size(loss.forward.program) > TRIED_UP_TO:
-        return None
-    try:
-        run = runner(loss.with_safe().gradient.program)
-        return run, run(*loss.operands)
-    except Exception:  # Whatever stops `safe` makes it no witness.
-        return None
 
 
 def _rounded(loss: Loss, seed: int) -> list[Any]:

@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from jaxdiff._core import compat
 from jaxdiff._core.compat import P
-from jaxdiff._core.ir import Node
+from jaxdiff._core.ir import Node, Program, Step, all_steps
 from jaxdiff._core.report import Finding, Report
 from jaxdiff._core.source import locate
 from jaxdiff._explain import names, sources
@@ -20,7 +21,7 @@ from jaxdiff._explain.blame import COMPILED, Blame, is_users_filler, noting
 from jaxdiff._explain.execution import Entry, Execution, is_finite
 from jaxdiff._explain.failures import Stall, as_warning, failed_checks, stalls
 from jaxdiff._explain.guards import failing
-from jaxdiff._explain.interpreter import compiled
+from jaxdiff._explain.interpreter import compiled, eager
 from jaxdiff._explain.loops import INF, NAN, grade
 from jaxdiff._explain.loss import Loss
 from jaxdiff._explain.origins import in_backward
@@ -36,8 +37,8 @@ _CALLBACKS = ("io_callback", "pure_callback")
 def errors(loss: Loss) -> tuple[list[Finding], list[Any]]:
     """The faults, those of the value first; and the value and the gradients.
 
-    Rounding and simplification can make or remove a NaN, so the program must be sound both one
-    step at a time and compiled.
+    Rounding and simplification can make or remove a NaN, so the program must be sound in three
+    ways: one step at a time, compiled as a whole, and with its calls on constants compiled alone.
     """
     try:
         return _errors(loss)
@@ -49,6 +50,10 @@ def errors(loss: Loss) -> tuple[list[Finding], list[Any]]:
 
 def _errors(loss: Loss) -> tuple[list[Finding], list[Any]]:
     program, log = loss.gradient.program, loss.rewriter.raised
+
+    def is_sound(results: Sequence[Any]) -> bool:
+        return all(map(is_finite, results)) and not failing(program, log)
+
     execution = Execution(loss.gradient, loss.operands)
     values = [execution[node] for node in program.outputs[: loss.count]]
     # Past a failed check there is no gradient. It is consulted only for want of another clue.
@@ -65,13 +70,38 @@ def _errors(loss: Loss) -> tuple[list[Finding], list[Any]]:
     del execution
     log.clear()
     results = compiled(program)(*loss.operands)
-    bad = [not is_finite(x) for x in results]
-    if not any(bad) and not failing(program, log):
+    if not is_sound(results):
+        execution, loss.runner = Execution(loss.gradient, loss.operands, fused=True), compiled
+    elif alone := _calls_on_constants(program):
+        execution = Execution(loss.gradient, loss.operands, alone=alone)
+        if is_sound(outputs := [execution[node] for node in program.outputs]):
+            return found, results
+        results, loss.runner = outputs, eager
+    else:
         return found, results
-    loss.fails_only_compiled = True
-    found = _faults(loss, Execution(loss.gradient, loss.operands, fused=True), program.outputs)
+    found = _faults(loss, execution, program.outputs)
+    bad = [not is_finite(x) for x in results]
     lost = _spoiling(loss, COMPILED.finding(), list(compress(loss.labels, bad)))
     return [*found, lost] if Report(found).ok else found, results
+
+
+def _calls_on_constants(program: Program) -> set[Step]:
+    """The calls, branches and loops that may round in a way of their own under an eager `jax.grad`.
+
+    That compiles each by itself, and hands it constants at run time. Compiled as a whole, the
+    program has them folded in, and with them goes the rounding that can take 1 - t / 300 below 0.
+    """
+    varying, found = set(program.inputs), set()
+    for step in program.steps:
+        changing = (*step.layout.carry, *step.layout.rows)
+        given = (x for i, x in enumerate(step.operands) if i not in changing)
+        inner = (s for s in all_steps(*step.programs) if s.primitive in (P.mul, P.div))
+        if not varying.issuperset(given) and any(s.results[0].is_inexact for s in inner):
+            found.add(step)
+        if not varying.isdisjoint(step.operands):
+            varying.update(step.results)
+    # The constant of a backward pass is mostly its first cotangent, 1.
+    return set() if all(compat.is_backward(step.source_info) for step in found) else found
 
 
 def _spoiling(loss: Loss, found: Finding, labels: Sequence[str | None]) -> Finding:

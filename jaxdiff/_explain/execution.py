@@ -1,6 +1,6 @@
 """Every value of one execution of one program, computed when it is first asked for."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Container, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -27,6 +27,7 @@ class Execution:
         loop: The loop whose body this is, if any; then `state` is the state before it.
         turn: How many turns of that loop came before.
         fused: Whether the scope is compiled as a whole, and not run one step at a time.
+        alone: The calls and loops that are compiled, each by itself, however small they are.
         name: Equal for equal executions, and cheap to hash at any depth.
     """
 
@@ -37,10 +38,11 @@ class Execution:
         parent: "Execution | None" = None,
         *,
         fused: bool = False,
+        alone: Container[Step] = (),
         loop: Replay | None = None,
         state: State | None = None,
     ) -> None:
-        self.scope, self.parent, self.fused = scope, parent, fused
+        self.scope, self.parent, self.fused, self.alone = scope, parent, fused, alone
         self.loop, self.state = loop, state
         self.turn = 0 if state is None else int(state.turn)
         self.cache: dict[Hashable, Any] = {} if parent is None else parent.cache
@@ -64,6 +66,8 @@ class Execution:
         return self._values[node]
 
     def _run(self, step: Step) -> Sequence[Any]:
+        if step in self.alone:
+            return kernels.by_xla(step, *(self[x] for x in step.operands))
         if is_loop(step):
             return self.loop_of(step).results()
         is_users_jit = step.primitive is P.jit and not is_library_call(step)

@@ -47,13 +47,14 @@ def taken(step: Step, operands: Sequence[Any]) -> Any:
     return bodies[min(max(int(operands[0]), 0), len(bodies) - 1) if bodies[1:] else 0]
 
 
+def eager(program: Program) -> Callable[..., list[Any]]:
+    """A program as a function, each of whose steps JAX compiles by itself."""
+    return lambda *inputs: evaluate(program, inputs)
+
+
 def compiled(program: Program) -> Callable[..., list[Any]]:
     """A program as a function, compiled as a whole unless it is long."""
-
-    def run(*inputs: Any) -> list[Any]:
-        return evaluate(program, inputs)
-
-    return run if len(program.steps) > LONG else jax.jit(run)
+    return eager(program) if len(program.steps) > LONG else jax.jit(eager(program))
 
 
 def compiling(*programs: Program) -> int:

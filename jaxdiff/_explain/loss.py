@@ -19,6 +19,7 @@ from jaxdiff._core.custom import Custom
 from jaxdiff._core.inner import Repair, repairing
 from jaxdiff._core.ir import Program, Scope, all_steps, evaluate, replaced
 from jaxdiff._explain import state
+from jaxdiff._explain.interpreter import runner
 from jaxdiff._explain.recording import recorded
 from jaxdiff._explain.rewrite import Rewriter
 from jaxdiff._safe import safe
@@ -40,6 +41,7 @@ class Loss:
         count: How many values there are.
         labels: The name of each output of `gradient`. A scalar loss has none.
         gives_up: Whether a NaN has stopped a solver, so that the value means nothing.
+        runner: Makes a function of a program, which runs in the way that has shown the fault.
         refusal: Why JAX cannot differentiate the loss, if so. Then `gradient` is `forward`.
     """
 
@@ -58,7 +60,7 @@ class Loss:
             mode in ("grad", "hessian"),
             mode not in ("value", "step"),
         )
-        self.fails_only_compiled = self.gives_up = False
+        self.gives_up, self.runner = False, runner
         self.labels: list[str | None] = [None]
         self.rewriter = Rewriter()
         marked = self.rewriter(self._pure(self._traced(fun, argnums, args, kwargs)), mark=True)
@@ -104,9 +106,10 @@ class Loss:
             # Each must be an object of its own, and a ref is about to change.
             return recorded(values, list(map(_copied, self.operands)))
 
-        triples = zip(moving, _traced_by_jit(fun, args, kwargs), leaves, strict=True)
+        by_jit = _traced_by_jit(fun, args, kwargs)
         data = [
-            m or (is_traced and core.valid_jaxtype(x)) or _is_data(x) for m, is_traced, x in triples
+            moving[i] or _is_data(x) or (arguments.path(i) in by_jit and core.valid_jaxtype(x))
+            for i, x in enumerate(leaves)
         ]
         if self.mode == "step" and not compat.is_jitted(fun):  # It may store what it computes.
             return trace(data, on_values=True)
@@ -221,13 +224,12 @@ def _check_leaf(leaf: Any, arguments: Arguments, i: int) -> None:
         )
 
 
-def _traced_by_jit(fun: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[bool]:
-    """The leaves that a `jit` takes at run time. As constants they would be rounded differently."""
-    options = compat.argument_options(fun)
-    static = {i + len(args) * (i < 0) for i in options.get("static_argnums", ())}
-    static.update(options.get("static_argnames", ()))
-    trees = (*enumerate(args), *sorted(kwargs.items()))
-    return [bool(options) and key not in static for key, x in trees for _ in jax.tree.leaves(x)]
+def _traced_by_jit(fun: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> set[str]:
+    """The paths that a `jit` takes at run time. As constants they would be rounded differently."""
+    if not compat.argument_options(fun):
+        return set()
+    traced = Arguments(fun, compat.static_arguments(fun), args, kwargs)
+    return set(map(traced.path, range(len(traced.leaves))))
 
 
 def _is_data(x: Any) -> bool:

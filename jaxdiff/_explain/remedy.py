@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from itertools import compress
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,7 +15,7 @@ from jaxdiff._core.report import Finding
 from jaxdiff._explain.discards import as_discarded
 from jaxdiff._explain.execution import is_finite
 from jaxdiff._explain.guards import failing
-from jaxdiff._explain.interpreter import compiled, runner
+from jaxdiff._explain.interpreter import runner
 from jaxdiff._explain.loss import Loss
 
 # In steps. Trying `safe` takes longer than all the rest, and yields only a hint.
@@ -40,7 +40,7 @@ def with_remedy(loss: Loss, findings: list[Finding], results: Sequence[Any]) -> 
     can_help = loss.has_derivative or any(compat.is_derived(s.source_info) for s in steps)
     if not can_help or not any(map(_may_help, findings)):
         return findings
-    repaired, jumping = _try_safe(loss, results)
+    repaired, jumping = _repaired(loss, results)
     by_safe = _REPAIRS.format("fun, has_aux=True" if loss.has_aux else "fun")
     by_safe = by_safe if loss.has_derivative else _REPAIRS.format("loss")
 
@@ -87,21 +87,37 @@ def _nearby(loss: Loss, factor: float) -> list[Any]:
     return loss.moved([size * rng.uniform(0.5, 1, shape) for size, shape in sizes])
 
 
-def _try_safe(loss: Loss, results: Sequence[Any]) -> tuple[set[Any], set[Any]]:
-    """The outputs that are finite with `safe`, if it changes any; and those of them that jump."""
+class Trial(NamedTuple):
+    """The derivative with `safe`, and its results for the operands."""
+
+    run: Callable[..., Sequence[Any]]
+    results: Sequence[Any]
+
+
+def try_safe(loss: Loss) -> Trial | None:
+    """`None` if the loss is too large, or if `safe` or a run-time check fails."""
     if size(loss.forward.program) > TRIED_UP_TO:
-        return set(), set()
+        return None
     try:
         repaired = loss.with_safe()
         program, log = repaired.gradient.program, repaired.rewriter.raised
-        # Rounding alone can step off a singularity, so it runs in the way that failed.
-        run = (compiled if loss.fails_only_compiled else runner)(program)
+        run = loss.runner(program)  # Rounding alone can step off a singularity.
         log.clear()
-        new = run(*repaired.operands)
-        if failing(program, log) or (loss.is_scalar and not is_finite(new[0])):
-            return set(), set()
-        jumps = _jumps(loss, run, new) if loss.has_derivative else []
+        results = run(*repaired.operands)
+        return None if failing(program, log) else Trial(run, results)
     except Exception:  # Whatever stops `safe` makes it no remedy, and leaves the diagnosis true.
+        return None
+
+
+def _repaired(loss: Loss, results: Sequence[Any]) -> tuple[set[Any], set[Any]]:
+    """The outputs that are finite with `safe`, if it changes any; and those of them that jump."""
+    trial = try_safe(loss)
+    if trial is None or (loss.is_scalar and not is_finite(trial.results[0])):
+        return set(), set()
+    new = trial.results
+    try:
+        jumps = _jumps(loss, trial.run, new) if loss.has_derivative else []
+    except Exception:  # A check that has no guard refuses the points nearby.
         return set(), set()
     pairs = zip(new, results, strict=False)
     is_same = len(new) == len(results) and all(np.allclose(a, b, 1e-4, 0) for a, b in pairs)

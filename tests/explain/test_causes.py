@@ -79,6 +79,28 @@ def test_a_schedule_that_rounding_takes_below_zero_is_not_blamed_on_the_backward
     assert is_finite or not report.ok
 
 
+def ramp(w, t):
+    """The compiler multiplies by 1 / 41, so at t = 41 it takes the root of -6e-8."""
+    return w * jnp.sqrt(jnp.asarray(t, "float32") / 41 - 1)
+
+
+CALLERS = {
+    "jit": lambda w, t: 2 * jax.jit(ramp)(jnp.sin(w), t),
+    "constant": lambda w, _: jax.jit(ramp)(w, 41),
+    "cond": lambda w, t: jax.lax.cond(w > 0, ramp, lambda w, _: w, w, t),
+    "discarded": lambda w, t: jnp.where(w > 5, jax.jit(ramp)(w, t), w),
+}
+
+
+@pytest.mark.parametrize("name", CALLERS)
+def test_a_host_scalar_that_only_an_inner_call_takes_at_run_time(name):
+    loss, args = CALLERS[name], (np.float32(1), 41)
+    assert np.isnan(jax.grad(loss)(*args))
+    (finding,) = jd.explain(loss)(*args).findings
+    assert (finding.function, finding.operation) == ("ramp", "sqrt") and finding.operands[0] < 0
+    assert ("safe repairs it" in finding.hint) == (name == "discarded")
+
+
 @pytest.mark.parametrize("cast", [lambda mask: mask, lambda mask: mask.astype(float)])
 def test_ignored_labels_under_a_boolean_mask(cast):
     def loss(logits, labels):
