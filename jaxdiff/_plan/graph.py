@@ -33,8 +33,8 @@ def dot(requests: Sequence["Request"]) -> str:
         f'edge [color="{COLOURS["none"]}", arrowsize=0.7]',
     ]
     for request, node in ids.items():
-        rows = [f"{text.label(request.name)}({request.arguments})", text.work(request)]
-        label = "\\n".join(_escaped(row) for row in [*rows, text.place(request)] if row)
+        rows = text.call(request), text.work(request), text.place(request)
+        label = "\\n".join(_escaped(row) for row in rows if row)
         colour = BLOCKED if request.blocked else COLOURS[request.mode]
         style = "rounded,filled" + ",dashed" * (request.mode == "none")
         lines.append(

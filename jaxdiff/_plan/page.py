@@ -45,7 +45,7 @@ def _request(request: "Request", numbers: dict["Request", str]) -> list[str]:
     needs = [f"{numbers[r]}\xa0{text.label(r.name)}" for r in request.needs[:_SHOWN_NEEDS]]
     return [
         numbers[request],
-        _code(f"{text.label(request.name)}({request.arguments})"),
+        _code(text.call(request)),
         f'<span style="color:{colour}">●</span> {escape(text.work(request))}',
         escape(text.place(request)),
         escape(", ".join(needs + ["…"] * (len(request.needs) > _SHOWN_NEEDS))),

@@ -43,8 +43,11 @@ def summary(plan: "Plan") -> str:
 
 
 def describe(request: "Request") -> str:
-    call = f"{label(request.name)}({request.arguments})"
-    return f"{call}  {work(request)}  {place(request)}".rstrip()
+    return f"{call(request)}  {work(request)}  {place(request)}".rstrip()
+
+
+def call(request: "Request") -> str:
+    return f"{label(request.name)}({request.arguments})"
 
 
 def work(request: "Request") -> str:
