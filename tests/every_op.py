@@ -48,8 +48,14 @@ OPS = {
 
 
 def with_derivatives(op):
+    """Gives y, the pullback of cos(y), and the tangent along cos(x).
+
+    Along x or y themselves, the derivatives of an op that ignores scale would all be zero.
+    """
+
     def run(x, mask, ids):
         y, pullback = jax.vjp(lambda x: op(x, mask, ids), x)
-        return y, pullback(y), jax.jvp(lambda x: op(x, mask, ids), (x,), (x,))[1]
+        _, tangent = jax.jvp(lambda x: op(x, mask, ids), (x,), (jnp.cos(x),))
+        return y, pullback(jax.tree.map(jnp.cos, y)), tangent
 
     return run

@@ -1,6 +1,5 @@
 """What holds for every public op: right derivatives, no move between devices, and CUDA lowering."""
 
-import functools
 import re
 
 import jax
@@ -9,7 +8,9 @@ import numpy as np
 import pytest
 
 import jaxdiff as jd
+from tests.every_formula import FORMULAS
 from tests.every_op import IDS, MASK, OPS, REDUCTIONS, X, with_derivatives
+from tests.masked.oracles import jacobian
 
 NOT_OPS = {
     *("custom_vjp", "jit", "check_placement", "to_device"),
@@ -18,16 +19,20 @@ NOT_OPS = {
 }
 
 
-@functools.cache
-def in_double_precision(name):
-    return jax.jit(with_derivatives(OPS[name]))(X.astype(float), MASK, IDS)
+def in_double_precision(formula):
+    """The leaves that `with_derivatives` should give, from a formula and its differences."""
+    x = X.astype(float)
+    ys = jax.tree.leaves(formula(x))
+    slopes = [jacobian(lambda x, i=i: jax.tree.leaves(formula(x))[i], x) for i in range(len(ys))]
+    gradient = sum(np.tensordot(np.cos(y), s, y.ndim) for y, s in zip(ys, slopes, strict=True))
+    return [*ys, gradient, *(np.tensordot(s, np.cos(x), x.ndim) for s in slopes)]
 
 
 def test_no_public_op_is_left_out():
     public = set(jd.__all__)
     for module in ("masked", "linalg"):
         public |= {f"{module}.{name}" for name in getattr(jd, module).__all__}
-    assert public - NOT_OPS == set(OPS)
+    assert public - NOT_OPS == set(OPS) == set(FORMULAS)
 
 
 @pytest.mark.parametrize("name", OPS)
@@ -43,11 +48,11 @@ def test_derivatives_match_finite_differences(name):
 def test_results_stay_on_the_device_and_match_double_precision(name, device):
     run = with_derivatives(OPS[name])
     results = jd.jit(run, device=device)(*jd.to_device((X, MASK, IDS), device))
-    expected = in_double_precision(name)
-    assert all(x.devices() == {device} for x in jax.tree.leaves(results))
-    jax.tree.map(
-        lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-5, atol=1e-5), results, expected
-    )
+    expected = in_double_precision(FORMULAS[name])
+    for got, wanted in zip(jax.tree.leaves(results), expected, strict=True):
+        assert got.devices() == {device}
+        assert (got.shape, got.dtype) == (wanted.shape, X.dtype) and np.isfinite(got).all()
+        np.testing.assert_allclose(got, wanted, rtol=1e-5, atol=1e-5, equal_nan=False)
 
 
 def test_eager_calls_send_nothing_to_the_device():
