@@ -1,4 +1,8 @@
-"""A choice between a quick route for ordinary input and a careful route for any input."""
+"""A choice between a quick route for ordinary input and a careful route for any input.
+
+On a GPU a branch waits for the host, which costs more than a pass over memory. So only the CPU
+tries the quick route, and other devices run none of it.
+"""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -10,11 +14,7 @@ T = TypeVar("T")
 
 
 def quick_or_careful(quick: Callable[[], tuple[jax.Array, T]], careful: Callable[[], T]) -> T:
-    """Returns the result of `quick` if it says that all of it is sound, or else `careful()`.
-
-    On a GPU a branch waits for the host, which costs more than a pass over memory. So only the CPU
-    tries the quick route.
-    """
+    """Runs `quick`, which also says where its result is sound. Unless all is, runs `careful`."""
 
     def attempt() -> T:
         sound, result = quick()
@@ -24,7 +24,7 @@ def quick_or_careful(quick: Callable[[], tuple[jax.Array, T]], careful: Callable
 
 
 def quick_if(sound: jax.Array, quick: Callable[[], T], careful: Callable[[], T]) -> T:
-    """The same, where it is known beforehand whether the quick route is sound."""
+    """Runs just one route, since it is known beforehand whether the quick one is sound."""
     return lax.platform_dependent(
         cpu=lambda: lax.cond(_everywhere(sound), quick, careful), default=careful
     )

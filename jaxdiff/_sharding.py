@@ -48,22 +48,20 @@ def vary_alike(*arrays: jax.Array) -> list[jax.Array]:
 
     A rule's cotangents vary with all its operands, and must have the types of those operands.
     """
-    owned = list(map(varying_axes, arrays))
-    union = frozenset().union(*owned)
-    return [
-        x if own == union else jax.lax.pcast(x, tuple(sorted(union - own)), to="varying")
-        for x, own in zip(arrays, owned, strict=True)
-    ]
+    union = frozenset().union(*map(varying_axes, arrays))
+    return [_varying(union, x) for x in arrays]
 
 
 def vary_over(axes: frozenset[str], tree: Any) -> Any:
     """In `shard_map`, types every array of `tree` as varying over `axes`, as a loop needs."""
+    if not axes:
+        return tree
+    return jax.tree.map(lambda x: _varying(axes, x) if isinstance(x, jax.Array) else x, tree)
 
-    def vary(x: Any) -> Any:
-        missing = axes - varying_axes(x) if isinstance(x, jax.Array) else None
-        return jax.lax.pcast(x, tuple(sorted(missing)), to="varying") if missing else x
 
-    return jax.tree.map(vary, tree) if axes else tree
+def _varying(axes: frozenset[str], x: jax.Array) -> jax.Array:
+    missing = axes - varying_axes(x)
+    return jax.lax.pcast(x, tuple(sorted(missing)), to="varying") if missing else x
 
 
 def manual_axes() -> tuple[str, ...]:

@@ -22,9 +22,6 @@ from jaxdiff.optimize._inverse_hessian import Update, dot, identity
 class Whole:
     """The n × n matrix, wherever the parameters are."""
 
-    def shape(self, n: int) -> tuple[int, int]:
-        return n, n
-
     def rows_per_device(self, n: int) -> int:
         return n
 
@@ -57,9 +54,6 @@ class Split:
     mesh: Mesh
     axes: tuple[str, ...]
 
-    def shape(self, n: int) -> tuple[int, int]:
-        return self.rows_per_device(n) * self._blocks, n
-
     def rows_per_device(self, n: int) -> int:
         return -(-n // self._blocks)
 
@@ -85,7 +79,8 @@ class Split:
 
     def adopt(self, matrix: jax.Array) -> jax.Array:
         """Also takes a matrix that was saved whole, or from another number of devices."""
-        rows, n = self.shape(matrix.shape[1])
+        n = matrix.shape[1]
+        rows = self.rows_per_device(n) * self._blocks
         if len(matrix) != rows:
             matrix = jnp.pad(
                 Whole().adopt(placed(matrix, PartitionSpec())), ((0, rows - n), (0, 0))

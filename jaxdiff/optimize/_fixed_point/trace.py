@@ -10,7 +10,7 @@ from jax import lax
 from jaxdiff._core.inner import for_solver
 from jaxdiff._core.ir import is_inexact
 from jaxdiff._inputs import as_array
-from jaxdiff._sharding import spec_of, vary_alike
+from jaxdiff._sharding import spec_of, vary_alike, vary_over
 from jaxdiff.optimize._trace import Traced, trace
 from jaxdiff.optimize._vector import Arrays
 
@@ -79,5 +79,4 @@ def _cast(x: jax.Array, aval: Any) -> jax.Array:
     spec = tuple(aval.sharding.spec)
     if spec_of(x) != spec + (None,) * (x.ndim - len(spec)):
         x = jax.sharding.reshard(x, aval.sharding)
-    missing = aval.manual_axis_type.varying - jax.typeof(x).manual_axis_type.varying
-    return lax.pcast(x, tuple(sorted(missing)), to="varying") if missing else x
+    return vary_over(aval.manual_axis_type.varying, x)
