@@ -28,6 +28,10 @@ def cdist(x: ArrayLike, y: ArrayLike) -> jax.Array:
     them is NaN, which none does on the diagonal of `cdist(x, x)`. Rows are taken in blocks, so
     neither the value nor the gradient holds an n × m × d array.
 
+    The gradient is quickest on a CPU, when no two distinct points are close. Forward mode, second
+    derivatives, points that are split over devices, and a call within `safe` take a slower route.
+    If one mesh axis splits both sets of points, one set is gathered.
+
     Args:
         x: Points, of shape `(..., n, d)`, real or complex.
         y: Points, of shape `(..., m, d)`. The leading axes broadcast.

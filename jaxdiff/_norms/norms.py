@@ -29,6 +29,11 @@ def norm(
     vector the norm and its gradient are 0. A second derivative that moves that vector is NaN, so
     use `squared_norm` for the square.
 
+    A zero entry has gradient 0. For `1 < ord < 2` its curvature is infinite, and comes out as NaN.
+    An infinite entry gives an infinite norm, whose gradient may be NaN. A vector that is wholly
+    subnormal counts as zero. float16 and bfloat16 are computed in float32, and integers are first
+    rounded to floats. Orders other than 1, 2 and `jnp.inf` cost several times more.
+
     Args:
         x: An array, real or complex. With `axis=None`, any pytree, taken as one long vector.
         ord: A number of at least 1, or `jnp.inf`. Several axes count as one vector, never as a
@@ -67,8 +72,8 @@ def squared_norm(
 def max_abs(x: Any, *, axis: Axis = None, keepdims: bool = False, where: Any = None) -> jax.Array:
     """The largest magnitude, `norm(x, jnp.inf)`. Tied maxima share the gradient equally.
 
-    It is 0, with gradient 0, at the zero vector and where nothing counts. The arguments are those
-    of `norm`.
+    It is 0, with gradient 0, at the zero vector and where nothing counts. Complex entries tie if
+    their squared magnitudes round to the same number. The arguments are those of `norm`.
 
     Examples:
         >>> print(jax.grad(jd.max_abs)(jnp.array([2.0, 1.0, -2.0])))
@@ -81,7 +86,8 @@ def normalize(x: Any, ord: float = 2, *, axis: Axis = None, where: Any = None) -
     """x / ‖x‖, with no epsilon. `ord=jnp.inf` divides by the largest magnitude.
 
     The zero vector gives 0, and so do all its derivatives. Entries outside `where` give 0. The
-    result is right even where the norm itself would overflow. The arguments are those of `norm`.
+    result is right even where the norm itself would overflow. With `ord=jnp.inf`, a real maximum
+    becomes exactly ±1. The arguments are those of `norm`.
 
     Returns:
         An array or pytree with the shapes and float dtypes of `x`.
@@ -98,13 +104,14 @@ def normalize(x: Any, ord: float = 2, *, axis: Axis = None, where: Any = None) -
 def clip_norm(x: Any, max_norm: ArrayLike, ord: float = 2, *, axis: Axis = None) -> Any:
     """Rescales `x` to the norm `max_norm` if it is longer, and otherwise returns it unchanged.
 
-    Exactly at the ceiling the derivative is that of the unchanged side.
+    Exactly at the ceiling the derivative is that of the unchanged side. A rescaled vector meets
+    the ceiling up to rounding, or exactly if it is real and `ord` is `jnp.inf`.
 
     Args:
         x: An array or, with `axis=None`, any pytree.
         max_norm: The ceiling, from 0 to `inf`; it can be differentiated too. A scalar, or one
             ceiling for each vector, shaped as `norm(x, axis=axis, keepdims=True)`. A negative one
-            is a `ValueError`, or gives NaN if it is traced.
+            is a `ValueError`, or gives NaN if it is traced or split over processes.
         ord: As for `norm`.
         axis: As for `norm`.
 
@@ -284,9 +291,7 @@ def _ceiling(max_norm: ArrayLike, v: _Vector) -> jax.Array:
         shape = tuple(1 if a in v.axes else n for a, n in enumerate(v.leaves[0].shape))
     if ceiling.size == 1:
         return ceiling.reshape(())
-    if ceiling.ndim != len(shape) or any(
-        c not in (1, n) for c, n in zip(ceiling.shape, shape, strict=True)
-    ):
+    if not _inputs.stretches_to(ceiling.shape, shape):
         raise ValueError(
             f"clip_norm: `max_norm` has shape {ceiling.shape}, but there are norms of shape "
             f"{shape}. Give a scalar, or reshape it to match."

@@ -31,6 +31,13 @@ def apply(fun: Callable[..., Any], mask: ArrayLike, *args: Any, fill: Any = 0) -
     if the mask has their rank, and rows if it is shorter. Masked ones add exactly 0 to every
     derivative, including those of parameters that `fun` closes over, even when nothing counts.
 
+    It saves no work: at masked positions, `fun` runs on a copy of an entry that counts. If nothing
+    counts it is skipped, except under `vmap` with a batched mask. There it runs on zeros, and the
+    parameters that it closes over may be copied for each member of the batch.
+
+    In `shard_map`, every shard must reach the call if the mask varies, since a shard on which
+    nothing counts borrows an entry from another. Values that `fun` closes over must suit it too.
+
     Args:
         fun: A pure function of one entry or row of each argument. It may return a pytree.
         mask: True where an entry or row counts.

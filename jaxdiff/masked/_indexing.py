@@ -27,8 +27,11 @@ def take(
     """Returns the slices of `x` at the indices that count, and `fill` for the others.
 
     A masked index may hold anything, and adds nothing to the gradient. One that counts must lie in
-    `[0, x.shape[axis])`. If it does not, and `indices` or `mask` is traced, its result is NaN (for
-    integers and booleans, what `jnp.take` fills with).
+    `[0, x.shape[axis])`. If it does not, and `indices` or `mask` is traced or spans processes, its
+    result is NaN (for integers and booleans, what `jnp.take` fills with) and its gradient 0.
+
+    NumPy's 64-bit indices are checked at full width. With x64 off, however, `jax.jit` wraps its
+    arguments to 32 bits before any check can see them.
 
     Args:
         x: The array to read.

@@ -1,7 +1,8 @@
 """Mean, variance and standard deviation of the entries that count.
 
 On the CPU the variance tries plain sums first and checks the result. Only when a sum has left the
-range of the dtype or has lost its digits does it take the slower, rescaled route.
+range of the dtype or has lost its digits does it take the slower, rescaled route. One row that is
+nearly constant or of extreme scale sends the whole call there, across `vmap` too.
 
 Entries are `rounded` before each subtraction, or a product of the caller's would enter it with more
 digits than the mean has seen. Rounding them once, ahead of all passes, would cost a copy.

@@ -29,6 +29,7 @@ def segment_mean(
     """Returns each segment's mean of the rows that count, in shape `(num_segments, *x.shape[1:])`.
 
     As in `jax.ops.segment_sum`, a row whose id is outside `[0, num_segments)` does not count.
+    Value and gradient are summed as a tree, so a long segment is about as accurate as a short one.
 
     Args:
         x: An array of rows. Integers and booleans become floats.

@@ -22,14 +22,21 @@ _MAX_BYTES = 2**30
 
 
 class BFGSState(NamedTuple):
-    """The state of `bfgs`, a pytree of arrays. Vectors run over the parameters' real entries.
+    """The state of `bfgs`, a pytree of arrays. One that an earlier release saved keeps loading.
+
+    Save it with the parameters by any means, and the run continues bit for bit on the same hardware
+    and JAX version. Its leaves come in the order below, and the three counters are int32. The
+    vectors hold the parameters' n real entries: leaf after leaf in pytree order, each in row-major
+    order, and a complex leaf as all its real parts and then all its imaginary ones. Vectors and
+    matrix have the parameters' widest real dtype, and at least float32.
 
     The matrix and the `last_` fields belong together: to start afresh, set `restart` to true
     rather than replace any of them.
 
     Attributes:
         count: The steps taken.
-        resets: How often the inverse Hessian was started afresh.
+        resets: How often the inverse Hessian was started afresh, as a multiple of the identity.
+            That happens after a failed search, or if its direction is not finite or not downhill.
         evaluations: The loss and gradient evaluations of all line searches.
         restart: Whether the next step starts afresh, as it does after a failed search.
         value: The loss after the last step, for `optax.value_and_grad_from_state`.
@@ -64,9 +71,16 @@ def bfgs(
     """BFGS with a dense inverse Hessian and optax's zoom line search. Use it as `optax.lbfgs()`.
 
     Its `update` needs the parameters and the keywords `value`, `grad` and `value_fn`; further
-    keywords go to `value_fn`. As everywhere in optax, conjugate complex gradients first. Real and
-    complex leaves are optimised, and any others are held fixed. A search that finds no lower
-    finite point gives a zero update.
+    keywords go to `value_fn`. As everywhere in optax, conjugate complex gradients first. The loss
+    should be smooth and the same at every step, so do not use minibatches. A search that finds no
+    lower finite point gives a zero update. In a loop of your own on a GPU, set
+    `jax_default_matmul_precision` to `"highest"`.
+
+    Real and complex leaves are optimised, and any others are held fixed. A Python integer is an
+    error, since it is more likely a slip. Inside an Equinox module, Python numbers stay fixed.
+
+    optax's wrappers withhold the loss from `ms = optax.MultiSteps(...)`, so give them
+    `optax.GradientTransformationExtraArgs(ms.init, ms.update)` instead.
 
     Args:
         method: `"bfgs"`, `"ssbfgs"` (self-scaled BFGS) or `"ssbroyden"` (self-scaled Broyden, which
@@ -74,8 +88,13 @@ def bfgs(
         max_bytes: The most that the inverse Hessian may take on one device. The default, 1 GiB,
             holds 16,384 real parameters in float32 and 11,585 in float64. A traced limit counts as
             the default, so give `optax.inject_hyperparams` `static_args="max_bytes"` with yours.
+            The limit is for one matrix, so `vmap` multiplies it.
         sharding: Splits the inverse Hessian by rows, as `jax.NamedSharding(mesh, jax.P("rows"))`
-            does, for any number of parameters. They must lie on that mesh, split or not.
+            does, for any number of parameters. They must lie on that mesh, split or not, and the
+            call outside `shard_map`. `update` also takes a state that was saved with another
+            `sharding` or none. If the number of rows then changes, that one step holds the whole
+            matrix on each device, and cannot be the body of a `scan`. To avoid both, pad or trim
+            the rows on the host.
 
     Returns:
         An optax transformation, whose state is a `BFGSState`.

@@ -42,14 +42,24 @@ def minimize(
 ) -> MinimizeResult:
     """Minimises `fun(params, *args)` in one compiled loop. It works under `jit` and `vmap`.
 
-    It succeeds only at a local minimum, and otherwise says why it stopped. When the optimiser is
-    nearly done, Newton steps go on until rounding stops them, so the test does not depend on the
-    units of the loss or of any parameter. A step to where the loss or its gradient is not finite
-    is shortened. Matrix products and convolutions have full precision, unless you have chosen one.
+    It succeeds only at a local minimum, as far as rounding lets the loss tell, and otherwise says
+    why it stopped. When the optimiser is nearly done, Newton steps go on until rounding stops them,
+    so the test does not depend on the units of the loss or of any parameter. They use products with
+    the Hessian, or differences of the gradient where JAX has no second derivative. A step to where
+    the loss or its gradient is not finite is shortened.
 
     `params`, `value` and `aux` of the result have implicit derivatives, of any mode and order, in
     `args`, `bounds` and the values that `fun` closes over. They are NaN after a failure or at a
-    kink. Those of `params` are also NaN at a singular Hessian, or a bound that only touches.
+    kink, but a member of a `vmap` that you mask out adds nothing. A parameter that presses on a
+    bound follows that bound.
+
+    The first derivative of `value` needs no Hessian. Those of `params` do, so they are also NaN if
+    it is singular or too ill-conditioned for the dtype, if solving with it takes over ten times
+    `max_steps`, if JAX cannot differentiate the loss twice, or if a bound only touches the minimum.
+
+    `optax.chain`, `named_chain`, `apply_if_finite`, `inject_hyperparams` and `MultiSteps` work
+    around `bfgs` and `optax.lbfgs`. `optax.masked` and `partition` do not, since they hide leaves
+    that the line search needs. To freeze a leaf, pass it in `args` or give it equal bounds.
 
     Args:
         fun: The loss. It returns a real scalar, or with `has_aux` a pair `(loss, aux)`.
@@ -57,13 +67,17 @@ def minimize(
         args: A tuple of further arguments. Arrays and Python numbers in it are traced, integers
             too (unlike in `fixed_point`), so let `fun` close over shapes and axes.
         bounds: A tuple `(lower, upper)`. Each is a pytree prefix of `params`, whose leaves are
-            numbers, arrays that broadcast, or None for no bound. The start is moved inside them.
+            numbers, arrays that broadcast, or None for no bound. The start is moved inside them,
+            and the loss is never evaluated outside.
         optimizer: Any optax optimiser, `bfgs()` by default. Reuse one object to compile once.
         gtol: A test of your own in place of the default: stop as soon as no entry of the gradient
-            exceeds this, apart from those that press on a bound. It takes no Newton steps.
+            exceeds this, apart from those that press on a bound. It takes no Newton steps, and
+            derivatives are only as accurate as the point.
         max_steps: The most steps of the optimiser. Work with the Hessian is limited to suit.
         has_aux: Whether `fun` also returns auxiliary data.
-        progress: Whether to show a progress bar. Without it, the loop never calls the host.
+        progress: Whether to show a progress bar, one for a whole batch. Without it, the loop never
+            calls the host. Under a transformation it needs JAX's CPU backend, so if you set
+            `JAX_PLATFORMS`, include `cpu`.
 
     Returns:
         A `MinimizeResult` for the best finite point. Check its `success`, and read its `message`.

@@ -8,7 +8,15 @@ import numpy as np
 
 
 class Status(enum.IntEnum):
-    """Why `minimize` stopped. A result's `status` is an integer array of these."""
+    """Why `minimize` stopped. A result's `status` is an integer array of these.
+
+    Attributes:
+        CONVERGED: The point passes the test for a minimum. This alone is `success`.
+        OUT_OF_STEPS: `max_steps` came first.
+        STALLED: No step helps, but the point fails the test. The loss has a plateau, a kink, an
+            edge, much noise or a wrong gradient there, or a valley too narrow for the dtype.
+        NON_FINITE_START: The start, its loss or its gradient holds NaN or infinity.
+    """
 
     CONVERGED = 0
     OUT_OF_STEPS = 1
@@ -41,12 +49,14 @@ class MinimizeResult(NamedTuple):
     Attributes:
         params: The minimum; after a failure the best finite point, or else the start.
         value: The loss there.
-        grad: Its gradient, as `jax.grad` gives it; `None` for a leaf that is held fixed.
+        grad: Its gradient, as `jax.grad` gives it; `None` for a leaf that is held fixed. Its
+            derivatives are NaN while a bound is active.
         aux: The loss's auxiliary output there, or `None`.
         success: Whether `status` is `Status.CONVERGED`.
         status: Why the run stopped: a `Status`, as an integer array.
-        steps: The optimiser's steps.
-        evaluations: How often the loss was evaluated. Products with the Hessian do not count.
+        steps: The optimiser's steps. With `optax.MultiSteps`, every call counts.
+        evaluations: How often the loss was evaluated. Products with the Hessian do not count, nor
+            do the line searches that `optax.MultiSteps` runs and discards.
         resets: How often BFGS started its inverse Hessian afresh; 0 for other optimisers.
         state: The optimiser's state after its last step, which need not have ended at `params`.
             Its derivatives are NaN.

@@ -45,17 +45,23 @@ def fixed_point(
 
     Derivatives of any mode and order reach `args`, the values that `fun` closes over, and the
     entries of `init` that `fun` hands on unchanged. Each costs a linear solve, by an iteration that
-    converges at the rate of the first. Memory does not grow with the number of steps.
+    converges at the rate of the first, and forward mode costs two. Memory does not grow with the
+    number of steps. A complex `fun` need not be holomorphic.
 
     If the iteration does not converge, `success` is False and derivatives are NaN. They are also
     NaN if their own solve does not converge. A cotangent that is exactly zero gives zero in either
-    case, so a failed result can be masked out.
+    case, at first order, so a failed result can be masked out. If the fixed point is one of a
+    family, derivatives are NaN, except in reverse mode for a loss that is the same on all of it.
 
-    Matrix products and convolutions in `fun` have full precision, unless you have chosen one.
+    The iteration is not accelerated, so it finds the fixed point that `fun` itself leads to. At
+    rate `r`, rounding limits the accuracy to about `eps / (1 - r)`. An entry that decays to zero is
+    set to exactly zero. The calls of `fun` that check this, or measure its noise, are not `steps`.
 
     Args:
         fun: A pure function whose iterates converge. It returns the structure, shapes and dtypes
-            of its first argument, and JAX can differentiate it in reverse mode.
+            of its first argument, and JAX can differentiate it in reverse mode: it may hold another
+            `fixed_point`, but no `while_loop` on the iterate. Forward mode needs any backward
+            rules in it to be ones that JAX can transpose.
         init: The first iterate, a pytree of real or complex arrays. Python scalars and integers
             take the dtype that `fun` gives them.
         *args: Further arguments of `fun`. Arrays and Python floats among their leaves are traced.
@@ -65,7 +71,8 @@ def fixed_point(
             relative to its own size, or when only rounding is left. The default is `eps ** 0.75`
             for the leaf's dtype: 6e-6 in float32, 2e-12 in float64.
         max_steps: The most iterations, for the solution and for each linear solve. A contraction
-            of rate `r` needs about `log(eps) / log(r)` at the default `tol`.
+            of rate `r` needs about `log(eps) / log(r)` at the default `tol`. No solve runs past
+            `0.5 / eps` steps, which is 64 in bfloat16 and 512 in float16.
 
     Returns:
         A `FixedPointResult`: `value`, `success`, `residual` and `steps`.
