@@ -11,7 +11,7 @@ from jaxdiff._doctor.installation import Installation, release
 OLDEST_JAX, FIRST_UNSUPPORTED_JAX = "0.10.2", "0.13"
 SUPPORTED = f">={OLDEST_JAX},<{FIRST_UNSUPPORTED_JAX}"
 
-# For each major CUDA version, as JAX's installation guide gives them.
+# For each major CUDA version, as https://docs.jax.dev/en/latest/installation.html gives them.
 OLDEST_DRIVER = {12: 525, 13: 580}
 OLDEST_CAPABILITY = {12: (5, 2), 13: (7, 5)}
 

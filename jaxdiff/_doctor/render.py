@@ -11,7 +11,7 @@ from jaxdiff._doctor.diagnosis import Backend, Diagnosis, Problem
 
 
 def as_json(diagnosis: Diagnosis) -> str:
-    """One JSON object, in the schema that the manual documents."""
+    """One JSON object, in the schema that `--help` documents."""
     return json.dumps({"ok": diagnosis.ok, **dataclasses.asdict(diagnosis)}, indent=2)
 
 

@@ -1,5 +1,6 @@
 """The command, run as a user runs it, on installations that work and that do not."""
 
+import dataclasses
 import platform
 import re
 import sys
@@ -8,6 +9,7 @@ import jax
 import pytest
 
 from jaxdiff.__main__ import main
+from jaxdiff._doctor.diagnosis import Diagnosis
 from tests.doctor.sandbox import (
     FAKE_GPU,
     JAXLIB,
@@ -211,10 +213,12 @@ def test_wrong_usage(arguments, capsys):
     assert "usage: python -m jaxdiff" in capsys.readouterr().err
 
 
-def test_the_manual_lists_every_kind():
+def test_the_help_lists_every_kind_and_key(capsys):
     sources = "".join(p.read_text("utf-8") for p in (ROOT / "jaxdiff" / "_doctor").glob("*.py"))
     kinds = set(
         re.findall(r'Problem\(\s*"(\w+)"', sources) + re.findall(r'"(\w+_failed)"', sources)
     )
-    manual = (ROOT / "docs" / "doctor.md").read_text("utf-8")
-    assert kinds == set(re.findall(r"^\| `(\w+)` \| (?:error|warning)", manual, re.MULTILINE))
+    keys = {"ok", *(field.name for field in dataclasses.fields(Diagnosis))}
+    with pytest.raises(SystemExit, match="0"):
+        main(["doctor", "--help"])
+    assert set(re.findall(r"^  (\w+)  ", capsys.readouterr().out, re.MULTILINE)) == kinds | keys
