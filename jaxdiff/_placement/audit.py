@@ -28,8 +28,30 @@ def check_placement(
 
     It only traces `fun`: nothing is compiled, run or donated.
 
+    | Kind | Fault |
+    |---|---|
+    | `host_argument` | An argument holds an array of NumPy or another host library. |
+    | `host_constant` | The function closes over such an array, or makes one while tracing. |
+    | `wrong_device` | An array, a ref or the mesh of `jax.set_mesh` is not on `device`. |
+    | `host_memory` | An array is in pinned or unpinned host memory. |
+    | `transfer` | The function or its shardings send a value to the host or off `device`. |
+    | `missing_device` | `device` names a platform that JAX does not have. |
+    | `deleted_buffer` | An array has been donated or deleted. |
+    | `donated_twice` | One call donates a buffer and also passes it a second time. |
+    | `callback` | The function uses `pure_callback` or `io_callback`. |
+    | `debug_callback` | It uses `jax.debug.print` or `jax.debug.callback`. This is a warning. |
+
+    An installed package's own constants of up to 128 kB, and its callbacks that can only raise,
+    are warnings too. An array that you give to a package, or that its object held before tracing,
+    is yours, unless it lies in the static part of a pytree. Your own project never counts as such
+    a package if it is installed from a local directory, or itself calls for the check.
+
+    On the CPU, two `jax.device_put` calls on one NumPy array can share its memory. Donating them
+    is reported here, although `jaxdiff.jit` lets it run. `to_device` copies, which avoids this.
+
     Args:
-        fun: The function to check. If it is jitted already, its own options count too.
+        fun: The function to check. If it is jitted already, its own options count too,
+            unless you give others here.
         device: Where arrays belong, as for `jaxdiff.jit`.
         allow: The finding kinds to leave out.
         **jit_options: Options of `jax.jit`, such as `static_argnums` and `donate_argnums`.

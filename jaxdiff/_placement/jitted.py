@@ -122,18 +122,41 @@ def jit(
     It rejects NumPy arrays among the arguments, closed over or made while tracing, also in custom
     derivative rules; arrays on another device or in host memory; deleted buffers; and callbacks.
     Scalars and static arguments pass, and so do the small constants and the error callbacks that
-    an installed package makes for itself.
+    an installed package makes for itself. `check_placement` lists the kinds of finding.
+
+    The checks run for each new type, shape or sharding of the arguments. They may trace `fun` up
+    to three times, with its Python side effects. A NumPy boolean index, or other static data that
+    JAX turns into a constant, is reported too: close over a JAX array instead.
+
+    They cannot see:
+
+    - NumPy arrays that never reach the program as arrays, as in `W.sum()` or `W.tolist()`, or
+      that `jax.ensure_compile_time_eval` has converted.
+    - An array given to JAX or optax before tracing began, as in `optax.scale(W)`, or among the
+      residuals of a pullback made outside `fun`.
+    - An array that you stored in a package's global state, or that a package computes from an
+      attribute of your own non-pytree object. It counts as the package's own.
+    - Arguments that an outer `jax.jit`, `scan` or `checkpoint` has converted, the tangents and
+      cotangents of an outer `jvp` or `vjp`, and the arguments of `lower(...).compile()`.
+    - A `custom_vmap` rule or a package's own derivative rule, if the transformation is outside.
+    - Rules that raise when traced, or that only a second derivative of `fun` reaches. Of a
+      `symbolic_zeros` rule that accepts all operands at once, only that case is checked.
+    - Anything under `jax.disable_jit()`.
 
     Args:
         fun: The function to compile. Without it, the result is a decorator.
         device: Where arrays belong: a device, a sequence of devices, a platform name, or a
             sharding for its devices. `None` accepts every device of the default backend.
-            Arguments that lie elsewhere are rejected, never moved.
-        allow: The finding kinds to let through, such as `["host_constant"]`.
+            Arguments that lie elsewhere are rejected, never moved. A call with no committed
+            argument runs on the default device if that is accepted, or else on the first that is,
+            and so does its backward pass.
+        allow: The finding kinds to let through, such as `["host_constant"]`. What an inner
+            `jaxdiff.jit` refuses stays refused.
         **jit_options: Options of `jax.jit`, such as `static_argnums` and `donate_argnums`.
 
     Returns:
-        The compiled function, with `lower`, `trace`, `eval_shape` and `clear_cache`.
+        The compiled function, with `lower`, `trace`, `eval_shape` and `clear_cache`. The first
+        three make the same checks as a call.
 
     Examples:
         >>> double = jd.jit(lambda x: 2 * x)

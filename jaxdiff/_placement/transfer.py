@@ -19,8 +19,9 @@ from jaxdiff._placement.hosts import describe_host_array, is_array_like
 def to_device(tree: Any, device: DeviceOption = None) -> Any:
     """Puts every array of a pytree on a device, and leaves its other leaves as they are.
 
-    With x64 off, 64-bit types narrow as everywhere in JAX. Floats are rounded, but a value
-    beyond the range of the narrower type is an error.
+    Host arrays are copied, so writing to one later does not change the result. With x64 off,
+    64-bit types narrow as everywhere in JAX. Floats are rounded, but a value beyond the range of
+    the narrower type is an error.
 
     Args:
         tree: A pytree. Its JAX arrays, NumPy arrays and scalars, and other libraries' host

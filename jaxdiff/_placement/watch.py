@@ -1,4 +1,8 @@
-"""Records, through a profile hook, the host arrays that JAX and packages are handed."""
+"""Records, through a profile hook, the host arrays that JAX and packages are handed.
+
+The hook makes tracing two to three times as slow, so a first trace drops it if no constant comes
+early. Debuggers, `cProfile` and other profile hooks keep working beside it.
+"""
 
 import contextlib
 import functools

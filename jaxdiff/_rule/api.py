@@ -11,7 +11,7 @@ from jax.extend.core import jaxpr_as_fun, valid_jaxtype
 from jaxdiff._core.compat import is_staging
 from jaxdiff._core.key import TraceCache
 from jaxdiff._rule.primitives import call
-from jaxdiff._rule.traced import Rule, is_mutable
+from jaxdiff._rule.traced import Rule
 
 T = TypeVar("T")
 
@@ -32,12 +32,15 @@ class custom_vjp(Generic[T]):
 
     It is used as `jax.custom_vjp` is, and reverse mode runs `fwd` and `bwd` just as JAX would.
     Forward mode is the transpose of `bwd`, so it needs a `bwd` that is linear in the cotangent;
-    any other raises `TypeError` there. Higher derivatives differentiate `fwd` and `bwd`: let
-    `fwd` call the decorated function and they use the rule too.
+    any other, even `g + 1`, raises `TypeError` there. So does one that JAX cannot transpose: a
+    `while_loop`, a callback, or an iterative solver outside `lax.custom_linear_solve`. Higher
+    derivatives differentiate `fwd` and `bwd`: let `fwd` call the decorated function and they use
+    the rule too, also inside `scan`.
 
     The three functions are always traced, and must be pure: eager calls trace and compile once
     for each set of argument shapes, as if the function had a `jax.jit`. They may not close over a
     traced value: pass it as an argument, and return `None` as its cotangent if it needs none.
+    `checkify` does not look inside such a function, nor therefore inside jaxdiff's own ops.
 
     Args:
         fun: The function. Its arguments and results are pytrees of arrays.
@@ -204,6 +207,7 @@ def _static_key(value: Any) -> tuple[type, Any]:
     """Tells apart values that compare equal but trace differently: 1, 1.0 and True; ±0.0."""
     if isinstance(value, tuple):
         return type(value), tuple(map(_static_key, value))
-    if is_mutable(value):
-        return type(value), vars(value)  # It can change, so make the key unhashable.
+    by_identity = type(value).__hash__ is object.__hash__
+    if by_identity and hasattr(value, "__dict__") and not callable(value):
+        return type(value), vars(value)  # It can change under one hash, so make the key unhashable.
     return type(value), repr(value) if isinstance(value, float | complex) else value

@@ -124,12 +124,6 @@ class Rule:
         return jaxpr
 
 
-def is_mutable(value: Any) -> bool:
-    """Whether `value` holds data that can change without changing its hash."""
-    by_identity = type(value).__hash__ is object.__hash__
-    return by_identity and hasattr(value, "__dict__") and not callable(value)
-
-
 def _cast(cotangent: jax.Array, dtype: np.dtype) -> jax.Array:
     """JAX lets a backward rule return another float type than the argument has."""
     if not jnp.issubdtype(dtype, jnp.complexfloating):

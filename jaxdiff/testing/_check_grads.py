@@ -21,12 +21,18 @@ def check_grads(
     that JAX refuses for `fun`, as it does forward mode for a `jax.custom_vjp`, is left out. Each
     entry of the arguments is moved on its own; in large arguments, groups of entries are.
     The tolerance is relative, and the random weights are the same on every run. A narrow branch,
-    such as a guard for 0/0, must have the derivatives of the function around it.
+    such as a guard for 0/0, must have the derivatives of the function around it. The value that a
+    rule returns must be the function's.
+
+    The step follows each entry's size. If that estimate disagrees, steps from the rounding error
+    upwards are tried, and a function in less than double precision is tried in float64 as well.
+    Differences resolve only what moves the result, so check in float64 where you can, above all
+    if the function cancels or its results differ greatly in size.
 
     Args:
         fun: A pure function that is smooth at `args`. It may return any pytree.
         args: Its positional arguments, as a tuple of pytrees. Real and complex leaves are
-            differentiated, and the others are held fixed.
+            differentiated. Other leaves, and entries that are NaN or infinite, are held fixed.
         order: The highest order to check.
         rtol: The relative error allowed on top of the differences' own. The default is the square
             root of the precision: 3e-4 in float32, 1e-8 in float64.
