@@ -19,10 +19,10 @@ from jaxdiff._core.ir import Node, Program, all_steps
 from jaxdiff._core.key import TraceCache, key_of
 from jaxdiff._core.refs import can_discharge, without_refs
 from jaxdiff._safe import loops, products, solves  # noqa: F401  They fill in `RULES`.
-from jaxdiff._safe.custom import FACTS, TANGENT, has_users_rule
+from jaxdiff._safe.custom import has_users_rule
 from jaxdiff._safe.cuts import is_perturbed, reroute
 from jaxdiff._safe.determinants import determinants
-from jaxdiff._safe.facts import VARYING, Extent, Fact, of_constant, runs_once
+from jaxdiff._safe.facts import FACTS, TANGENT, VARYING, Extent, Fact, of_constant, runs_once
 from jaxdiff._safe.frame import Frame, Settings
 from jaxdiff._safe.frameworks import Models, is_model, mapped, refusing_sites
 from jaxdiff._safe.infinities import mark
@@ -43,16 +43,77 @@ def safe(fun: F, *, has_aux: bool = False, kinks: bool = True, values: bool = Fa
     An entry that cannot reach the output, because a `where`, a mask, a clip, a maximum or an index
     drops it, adds exactly zero to every derivative, whatever it holds. At a removable singularity
     or a tie in `eigh` or `svd`, the derivative is the true one, or else not finite. A true
-    singularity on a live path stays non-finite.
+    singularity on a live path stays non-finite. If `jax.jit(jax.grad(fun))` runs, so does it with
+    `safe(fun)`, but `jax.linear_transpose` cannot transpose a repaired function.
+
+    Without `jit`, the function is traced on every call, so it sees a variable that has changed.
+    Prints and other effects happen once. A `pure_callback` may be called again.
+
+    **What discards an entry.** The singular operation may come before the discard, as in
+    `maximum(sqrt(x), 0.1)`, or after it, as in `arccos(clip(x, -1, 1))`.
+
+    | Code | Discards |
+    |---|---|
+    | `where`, `select`, `where=`, `nan_to_num`, `nansum`, `jd.masked` | What is not taken |
+    | `maximum`, `minimum`, `clip`, `relu`, `max`, `min` | What loses; a tie or a NaN does not |
+    | Pooling, `top_k` | What JAX does not pick |
+    | Slices, gathers, `.at[].set` | What is not read, or is overwritten |
+    | A factor that is not differentiated, such as a mask | What its zeros multiply |
+    | An infinity that is not differentiated | What it is added to or multiplied by |
+
+    XLA turns `mask.astype(float) * x` into a select, so a NaN under the mask is NaN eagerly and 0
+    under `jit`. Where `safe` is differentiated, it gives the 0.
+
+    **What it sees through.** Array operations, batched linear algebra, refs, and the code inside
+    `jit`, `vmap`, `cond`, `checkpoint`, `scan`, `while_loop`, `shard_map`, `custom_root`,
+    `custom_linear_solve` and `compute_on`. Any other primitive, such as a callback or a collective,
+    discards nothing.
+
+    A function with a custom rule keeps it, and the rule's code is repaired too. An entry is
+    discarded there only if both the function and its rule leave it out, so a straight-through
+    estimator still passes its gradient. Code that a rule differentiates, such as a solver's vector
+    field, is repaired as well. For this `safe` wraps JAX's internal `jvp` and `linearize`, which
+    act as ever outside its traces. The search of `minimize` follows the plain gradient, unless you
+    give it a `safe` function.
+
+    **Guards.** A guard or a floor up to 2e-5 wide (2e-7 on a square), such as `isclose` or a
+    divisor `r + 1e-12`, only keeps a singular point out. Within it the derivatives are the
+    formula's, if the guarded value agrees with the formula's limit. A wider guard, or one around a
+    jump or a pole, keeps the derivatives of its branch.
+
+    **Precision.** Matrix products and convolutions that lead to or follow from a differentiated
+    `eigh`, `eig`, `svd` or op of `jd.linalg` get `precision="highest"`, even if you chose less. On
+    a GPU they then take longer, and have more digits. Those in `custom_vmap`, a kernel or a
+    callback are out of reach.
+
+    **What stays non-finite,** besides the limits in the manual:
+
+    - A formula that indexes a direction and its length apart, or whose sum of squares lies in a
+      loop or a custom rule without its root.
+    - A second derivative through a true kink that moves, and that nonlinear code follows.
+    - A tie whose vectors leave a loop or a solver's function, or meet the vector of a
+      `custom_linear_solve`, before the loss has become smooth; or whose values are computed anew
+      from the vectors.
+    - A rule that computes with zeros in place of cotangents, when its function is differentiated
+      inside another custom rule; and a guard on a cotangent, at second order.
+    - What comes before a `custom_vjp` that takes a ref, if only a guard after it discards that.
+    - In forward mode, a clip before a singular operation whose other operand is differentiated too,
+      as in `relu(x) ** p` with `p < 1`.
 
     Args:
         fun: A function that `jax.jit` could trace. Arguments that are not traced already, such as
-            strings, Python numbers and NumPy arrays, reach it as they are.
+            strings, Python numbers and NumPy arrays, reach it as they are. It may change refs and
+            the Flax NNX models among its arguments, and nothing else. Its custom rules may not
+            close over a value that is being differentiated.
         has_aux: Whether `fun` returns a pair, whose second part must not keep entries alive.
             That part keeps its values and plain JAX's derivatives.
         kinks: Whether a norm that has a kink at zero gets a gradient of 0 there, and not NaN.
         values: Whether to repair values too: 0 / 0 at a removable singularity becomes the limit,
             and a NaN times a weight of zero becomes 0. Floats then reach `fun` as JAX arrays.
+
+    Raises:
+        ValueError: With its inner `jit`s inlined the function has more than a million operations,
+            or its calls are nested beyond Python's recursion limit.
 
     Examples:
         >>> def loss(x):

@@ -168,12 +168,10 @@ def by_derivative(
     def mask_of(i: int, node: Node, labels: Labels) -> Mask:
         if not node.is_inexact:
             return ALL if back else NONE
-        is_cut = [
-            a in steady and n != 0 and not s
-            for a, n, s in zip(labels, node.shape, _spec(node), strict=True)
+        shape = [
+            1 if a in steady and isinstance(n, int) and n != 0 and not split else n
+            for a, n, split in zip(labels, node.shape, _spec(node), strict=True)
         ]
-        is_cut = [c and isinstance(n, int) for c, n in zip(is_cut, node.shape, strict=True)]
-        shape = [1 if c else n for c, n in zip(is_cut, node.shape, strict=True)]
         return Mask.later(
             shape, lambda: nonzero(lax.slice(reach()[i], [0] * len(shape), shape)), None, masks
         )

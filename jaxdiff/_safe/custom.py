@@ -23,15 +23,22 @@ from jaxdiff._rule.primitives import call_p
 from jaxdiff._safe import rewrap
 from jaxdiff._safe.crossing import Packed, unpack
 from jaxdiff._safe.cuts import reroute
-from jaxdiff._safe.facts import VARYING, Extent, Fact, Facts, runs_once
+from jaxdiff._safe.facts import (
+    FACTS,
+    IN_FORWARD_RULE,
+    TANGENT,
+    VARYING,
+    Extent,
+    Fact,
+    Facts,
+    runs_once,
+)
 from jaxdiff._safe.frame import RULES, Flow, Frame, Rule, Settings
 from jaxdiff._safe.infinities import mark
 from jaxdiff._safe.masks import ALL, NONE, Mask
 from jaxdiff._safe.precision import is_refined, refine
 from jaxdiff._safe.values import Later, apply, value
 
-FACTS, _IN_FORWARD_RULE = Facts(), Facts(in_forward_rule=True)
-TANGENT = Fact(Extent.PARTIAL, is_tangent=True, is_nonlinear=True)
 _PLAINER: dict[type[Builder], type[Builder]] = {}
 _DEEPEST = 3  # Rules that call ever new functions are looked through only so far.
 
@@ -68,7 +75,7 @@ class _Passes:
         """The frame of the forward pass, given the active entries of its tangents and operands."""
         facts = [*self._own, *map(_tangent, tangents), *self._captured]
         masks = [*(active or [ALL] * len(self._own))[: len(self._own)], *tangents]
-        analysis = _IN_FORWARD_RULE if self._step.adapter(Custom).forward else FACTS
+        analysis = IN_FORWARD_RULE if self._step.adapter(Custom).forward else FACTS
         return _frame(
             self._step, self._found.forward, facts, inputs, self._settings, masks, analysis
         )
@@ -126,7 +133,7 @@ def _frame(
     if key not in program.memo:
         own = builder()
         own.in_rule = own.is_rule = True
-        is_forward = analysis is _IN_FORWARD_RULE
+        is_forward = analysis is IN_FORWARD_RULE
         linear = [is_forward and fact.is_tangent for fact in facts]
         flat = own.flatten(program, captured_by(step), linear=linear)
         refine(flat.steps if is_refined(step) else ())
@@ -170,10 +177,8 @@ class _Repair:
         return _frame(step, step.body, self._facts, operands, self._settings).run(live)
 
     def forward(self, found: Derivative, inputs: list[Any], extra: Any, absent: Flags) -> Any:
-        passes, live = (
-            _Passes(self._step, self._facts, self._settings, found),
-            unpack(extra, self._spans),
-        )
+        passes = _Passes(self._step, self._facts, self._settings, found)
+        live = unpack(extra, self._spans)
         frame = passes.forward(inputs, [NONE if a else ALL for a in absent])
         if self._step.adapter(Custom).forward:
             outputs = frame.run([*live, *compress(live, found.moved)])

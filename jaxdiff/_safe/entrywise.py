@@ -1,6 +1,5 @@
 """Rules for steps that work entry by entry, those that discard entries among them."""
 
-import cmath
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -13,6 +12,7 @@ from jaxdiff._core.compat import P
 from jaxdiff._core.ir import Node, Step, made_by
 from jaxdiff._core.primitives import Kind, Linear
 from jaxdiff._safe.cuts import reroute_p
+from jaxdiff._safe.facts import is_scaling
 from jaxdiff._safe.frame import RULES, Flow, Frame, Rule
 from jaxdiff._safe.marks import hold_p
 from jaxdiff._safe.masks import ALL, NONE, Mask, union
@@ -70,8 +70,7 @@ class Product(Entrywise):
         return [frame.support(y) if step.primitive is P.mul else ALL, frame.support(x)]
 
     def is_linear(self, step: Step) -> bool:
-        factors = step.operands if step.primitive is P.mul else step.operands[1:]
-        return any(x.scalar and cmath.isfinite(x.scalar) for x in factors)
+        return is_scaling(step)
 
     def is_steep(self, step: Step) -> bool:
         # A softmax. A divisor of zero there leaves NaN in the value too.

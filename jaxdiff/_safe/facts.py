@@ -1,5 +1,6 @@
 """What can be told of each value at trace time."""
 
+import cmath
 import enum
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -60,6 +61,7 @@ class Fact(NamedTuple):
 
 
 FIXED, VARYING = Fact(), Fact(Extent.FULL)
+TANGENT = Fact(Extent.PARTIAL, is_tangent=True, is_nonlinear=True)
 
 
 def of_constant(value: object, node: Node) -> Fact:
@@ -71,6 +73,12 @@ def of_constant(value: object, node: Node) -> Fact:
 def is_flat(step: Step) -> bool:
     """Whether a step's results are constant nearby. The zero of `sign` is a single point."""
     return step.record.flat and step.primitive is not P.sign
+
+
+def is_scaling(step: Step) -> bool:
+    """Whether a product or a quotient only scales by a finite number other than zero."""
+    factors = step.operands if step.primitive is P.mul else step.operands[1:]
+    return any(x.scalar and cmath.isfinite(x.scalar) for x in factors)
 
 
 def runs_once(step: Step) -> bool:
@@ -131,7 +139,7 @@ class Facts(Analysis[Fact]):
         elif step.record.kind is Kind.IDENTITY and step.record.moves and not step.record.flat:
             results = operands
         elif is_tangent:
-            results = [Fact(_support(step, operands), False, False, True, True)] * len(step.results)
+            results = [TANGENT._replace(extent=_support(step, operands))] * len(step.results)
         else:
             is_mask = _is_mask(step, operands)
             extent = _activity(step, operands, is_mask) if varies else Extent.NONE
@@ -151,7 +159,7 @@ class Facts(Analysis[Fact]):
             if tangent and step.layout.carry:
                 b = [operands[i].as_tangent() for i in step.layout.carry]
                 extent = Extent.FULL if Extent.FULL in b else Extent.PARTIAL
-                return [Fact(extent, False, False, True, True)] * len(results)
+                return [TANGENT._replace(extent=extent)] * len(results)
             # A rule may pass a derivative where the code does not.
             whole, partial = (Fact(e, is_nonlinear=True) for e in (Extent.FULL, Extent.PARTIAL))
             return [
@@ -166,6 +174,9 @@ class Facts(Analysis[Fact]):
             return results
         # What a loop computes then depends on the tangents, by way of its number of turns.
         return [y._replace(extent=y.as_tangent(), is_tangent=True) for y in results]
+
+
+FACTS, IN_FORWARD_RULE = Facts(), Facts(in_forward_rule=True)
 
 
 def _may_be_seed(node: Node, fact: Fact) -> bool:

@@ -92,10 +92,8 @@ def _solve_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, step: Step) -
 
 
 def _solve_transpose(cotangents: Sequence[Any], *operands: Any, step: Step) -> list[Any]:
-    linear, floats = (
-        list(map(ad.is_undefined_primal, operands)),
-        [y.is_inexact for y in step.results],
-    )
+    linear = list(map(ad.is_undefined_primal, operands))
+    floats = [y.is_inexact for y in step.results]
     known = [x for x in operands if not ad.is_undefined_primal(x)]
 
     def transposed(*inputs: Any) -> list[Any]:

@@ -361,9 +361,8 @@ class Frame:
         is_boolean = node.aval.dtype == bool
         if step.primitive is P.mul or (is_boolean and step.primitive in (P.and_, P.not_)):
             return step.operands
-        if (
-            step.primitive is P.convert_element_type
-        ):  # A number that becomes a boolean is a new mask.
+        if step.primitive is P.convert_element_type:
+            # A number that becomes a boolean is a new mask.
             return () if is_boolean and step.operands[0].aval.dtype != bool else step.operands
         is_same = step.primitive in (P.div, P.neg, P.copy, P.stop_gradient, P.reshape, weight_p)
         return (
@@ -373,11 +372,8 @@ class Frame:
         )
 
     def _find_support(self, node: Node) -> None:
-        step, fact, masks = (
-            node.step,
-            self.facts[node],
-            [self._supports[x] for x in self._factors(node)],
-        )
+        step, fact = node.step, self.facts[node]
+        masks = [self._supports[x] for x in self._factors(node)]
         if not fact.is_mask or not self.has_values or (fact.varies and not masks):
             support = ALL
         elif isinstance(node.constant, np.ndarray | np.generic | bool):

@@ -94,10 +94,8 @@ class CallRule(Rule):
 
     def backward(self, frame: Frame, step: Step, results: Sequence[Mask]) -> Flow:
         def run(operands: Sequence[Any]) -> list[Any]:
-            active, live = (
-                Packed(entering(frame, step), step.operands),
-                Packed(results, step.results),
-            )
+            active = Packed(entering(frame, step), step.operands)
+            live = Packed(results, step.results)
 
             def run_body(program: Program, inputs: Sequence[Any]) -> list[Any]:
                 body = next(body for body in step.layout.bodies if body.program is program)

@@ -35,12 +35,7 @@ def apply(step: Step, operands: Sequence[Any]) -> list[Any]:
     return bind(step, [x if isinstance(x, jax.Array | jax.Ref) else jnp.copy(x) for x in own])
 
 
-def rewrapped(
-    step: Step,
-    operands: Sequence[Any],
-    runner: Runner,
-    extra: Any = (),
-) -> list[Any]:
+def rewrapped(step: Step, operands: Sequence[Any], runner: Runner, extra: Any = ()) -> list[Any]:
     """Applies a step, with its function and its rule as `runner` evaluates them.
 
     The rule is traced when JAX asks for it, and so for just the operands that are perturbed. If it

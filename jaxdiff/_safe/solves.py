@@ -7,7 +7,7 @@ from jaxdiff._core import control
 from jaxdiff._core.custom import runs_users_code
 from jaxdiff._core.ir import Body, Control, Program, Step
 from jaxdiff._safe.crossing import Packed
-from jaxdiff._safe.facts import FIXED, Extent, Fact
+from jaxdiff._safe.facts import FIXED, TANGENT, Extent, Fact
 from jaxdiff._safe.frame import RULES, Flow, Frame, Rule
 from jaxdiff._safe.masks import ALL, NONE, Mask, union
 from jaxdiff._safe.nested import by_operand, closed, leaving
@@ -53,12 +53,12 @@ class LinearSolveRule(Rule):
         return Flow(control.turn(step, masks, solved, ()), False, run, range(len(masks)))
 
     def forward(self, frame: Frame, step: Step, operands: Sequence[Mask]) -> Sequence[Mask]:
-        layout, tangent = step.layout, Fact(Extent.PARTIAL, is_tangent=True, is_nonlinear=True)
+        layout = step.layout
 
         def linked(x: list[Mask]) -> list[Mask]:
             masks = control.turn(step, [ALL] * len(operands), x, ())
-            inner = self._enter(frame, step, layout.helpers[0], None, tangent, masks)
-            return leaving(inner, [tangent] * len(x))
+            inner = self._enter(frame, step, layout.helpers[0], None, TANGENT, masks)
+            return leaving(inner, [TANGENT] * len(x))
 
         solved = closed([operands[i] for i in layout.carry], linked)
         return [*solved, *[ALL] * (len(step.results) - len(solved))]

@@ -77,11 +77,7 @@ class Sequel(NamedTuple):
         if not taken.has_failed:
             is_smooth, is_steep = self._smoothness(factors, others, narrow, wide)
         narrow = jnp.where(is_steep[..., None], 0, narrow)
-        noise = jnp.where(
-            is_smooth[..., None],
-            wide,
-            -1 if self.is_ours else narrow,
-        )
+        noise = jnp.where(is_smooth[..., None], wide, -1 if self.is_ours else narrow)
         is_held = crowded & involved(tied_pairs(factors, noise)).any(axis=-1)
         return jnp.where(is_held[..., None], noise, -1), is_held.astype(noise.dtype)
 
@@ -125,7 +121,7 @@ class Sequel(NamedTuple):
             strays = self._strays(factors, fixed, clusters, moving, order, is_linear)
             wrong = list(map(jnp.logical_and, live, strays))
 
-        anywhere = ~_all([~mask.any() for mask in wrong])
+        anywhere = functools.reduce(jnp.logical_or, (x.any() for x in wrong), jnp.bool(False))
         if self.is_ours and not taken.is_reverse:  # A tangent that keeps the ties lacks nothing.
             found = held_still(reroute(a, change), factors, noise, guard=True)
             unknown = 0 * _total(jnp.where(held[..., None, None], found[1], 0))
@@ -323,10 +319,6 @@ class _Insistence:
 
 def _total(x: jax.Array) -> jax.Array:
     return jnp.sum(x.real + x.imag if jnp.iscomplexobj(x) else x)
-
-
-def _all(flags: Arrays) -> jax.Array:
-    return functools.reduce(jnp.logical_and, flags, jnp.bool(True))
 
 
 def _stacked(trees: Sequence[Any]) -> Any:

@@ -16,11 +16,11 @@ from jax import lax
 from jaxdiff._core.compat import P
 from jaxdiff._core.ir import Node, Program, Step
 from jaxdiff._safe.clusters import Factors, is_crowded
-from jaxdiff._safe.custom import FACTS, has_users_rule
+from jaxdiff._safe.custom import has_users_rule
 from jaxdiff._safe.cuts import reroute
 from jaxdiff._safe.deferred import deferred, handover
 from jaxdiff._safe.determinants import determinants
-from jaxdiff._safe.facts import FIXED, VARYING
+from jaxdiff._safe.facts import FACTS, FIXED, VARYING
 from jaxdiff._safe.frame import Frame, Settings
 from jaxdiff._safe.masks import ALL
 from jaxdiff._safe.precision import around, decomposes, refine

@@ -13,7 +13,7 @@ from jaxdiff._core.compat import P
 from jaxdiff._core.custom import Custom
 from jaxdiff._core.ir import Node, Program, Step, all_steps
 from jaxdiff._core.primitives import Kind, Linear
-from jaxdiff._safe.facts import Extent, Fact, is_flat
+from jaxdiff._safe.facts import Extent, Fact, is_flat, is_scaling
 from jaxdiff._safe.marks import is_open
 
 LOGARITHMS = (P.log, P.log2, P.log1p, P.log2p1)
@@ -164,8 +164,7 @@ def is_passive(step: Step) -> bool:
     """Whether a step only moves, picks, adds or scales entries."""
     record = step.record
     if step.primitive in (P.mul, P.div):
-        factors = step.operands[step.primitive is P.div :]
-        return any(x.scalar and np.isfinite(x.scalar) for x in factors)
+        return is_scaling(step)
     return record.linear is Linear.ALL or record.picks or record.kind is Kind.CHOICE
 
 
