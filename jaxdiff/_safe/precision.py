@@ -2,6 +2,9 @@
 
 By default an accelerator rounds the operands of a float32 product to three digits. Before a
 decomposition that splits a tie, and after it the rounding of a cotangent is divided by the gap.
+
+A loop, a branch or a checkpoint counts as a whole. A matrix that is not differentiated changes
+nothing, and a rule that cannot be traced keeps its own precision.
 """
 
 from collections.abc import Callable, Iterable
