@@ -142,7 +142,9 @@ def _computing(step: Step) -> Kernel | None:
 
         return compare
     elif primitive in _ARITHMETIC and len(set(types)) == 1 and types[0].kind != "b":
-        if primitive is P.div and not reads_floats:
+        # XLA may multiply by the reciprocal of a divisor that it broadcasts.
+        is_spread = step.operands[-1].shape != step.results[0].shape
+        if primitive is P.div and (is_spread or not reads_floats):
             return None
         fun = _ARITHMETIC[primitive]
     else:

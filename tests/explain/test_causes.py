@@ -101,6 +101,14 @@ def test_a_host_scalar_that_only_an_inner_call_takes_at_run_time(name):
     assert ("safe repairs it" in finding.hint) == (name == "discarded")
 
 
+def test_an_array_is_divided_by_a_scalar_as_the_compiler_does():
+    def loss(w):
+        return ramp(w, np.full(8, 41)).sum()
+
+    w = np.float32(1)
+    assert jd.explain(loss)(w).ok == np.isfinite(jax.grad(loss)(w))
+
+
 @pytest.mark.parametrize("cast", [lambda mask: mask, lambda mask: mask.astype(float)])
 def test_ignored_labels_under_a_boolean_mask(cast):
     def loss(logits, labels):
