@@ -33,8 +33,53 @@ def explain(
 
     Each bad entry of the result is traced back to the operation where it began, through `jit`,
     loops, branches, `checkpoint`, `vmap` and derivative rules. A NaN that reaches neither the
-    value nor the gradient is no finding. The arguments are never donated or changed, and debug
-    prints do not run unless Python reads a value.
+    value nor the gradient is no finding. The value's faults come first, then the gradient's in the
+    order of its leaves, then the warnings. For a fault inside a package, the line is your call to
+    it. Iterations count from 0, and a solver's rejected steps count too.
+
+    The arguments are never donated or changed. Python may read those that are not differentiated,
+    as in `x[mask]`; that part of `fun` then runs eagerly, on the very arrays and refs that it
+    closes over. Debug prints do not run unless Python reads a value. An `io_callback` runs once for
+    the same operands, and a `pure_callback` may run many times, also on changed values.
+
+    An error means that the value or the derivative is not finite. Its hint recommends `safe` only
+    if that has worked on this input, and `safe` is not tried on more than 10,000 operations.
+
+    | Error | Cause |
+    |---|---|
+    | `discarded_branch` | Any cause below, at an entry that a `where`, clip, index or mask drops. |
+    | `norm_at_zero` | The root of a sum of squares at 0, or a division by it. |
+    | `singular_point` | A finite value with no finite slope, such as `sqrt(0)` or `arccos(1)`. |
+    | `division_by_zero` | Any other zero divisor. |
+    | `empty_mask` | A mean, maximum, softmax or logsumexp of nothing. |
+    | `overflow` | A result or a gradient leaves the dtype's range. |
+    | `underflow` | The logarithm of a value that was rounded to 0, or a division by it. |
+    | `domain_error` | `log(-1)`, `log(0)`, `sqrt(-1)`, `arccos(2)` and the like. |
+    | `tied_eigenvalues` | The vectors of `eigh`, `eig` or `svd` at a tie. |
+    | `singular_matrix` | `solve`, `inv`, `slogdet`, `cholesky` or `qr` of an unfit matrix. |
+    | `out_of_range` | An index that JAX answers with NaN, as in `jnp.take`. |
+    | `nonfinite_input` | An argument, a closed-over array or a constant. |
+    | `custom_rule` | Your derivative rule, where the function is finite. |
+    | `not_converged` | `jaxdiff.optimize.fixed_point` failed. |
+    | `failed_check` | A library's run-time error. The NaN that set it off, if any, comes first. |
+    | `not_differentiable` | JAX refuses the derivative. With a good value, its error is raised. |
+    | `nonfinite_result` | Something that `explain` cannot see into. |
+
+    A warning means that the result is finite and probably wrong. A wrong slope is found only if it
+    shows in the values nearby: in float32, from about 0.1% of the slope, and in a solver with a
+    rule, from 10%. A kink at the same point can hide it, as can a missing reverse mode. What you
+    leave out with `stop_gradient` or a straight-through rule is taken as meant.
+
+    | Warning | Cause |
+    |---|---|
+    | `point_patch` | A narrow guard, whose branch has another slope than the function around it. |
+    | `wrong_gradient` | Any other wrong slope: kinks that cancel, an underflow, or a custom rule. |
+    | `clamped_index` | An index that JAX clamps, unless you asked for `mode="clip"`. |
+    | `norm_overflow` | A sum of squares or a divisor's square overflows, so a gradient is 0. |
+    | `near_tie` | The vectors of `eigh` or `svd`, at a gap too small for the dtype. |
+    | `split_cluster` | A truncation cuts through a tie. In half precision this can be missed. |
+    | `coarse_product` | A product beside a decomposition, which this device rounds to 3 digits. |
+    | `stalled_solver` | A library's loop ends early, because its test reads a NaN of yours. |
 
     Args:
         fun: A function that returns a real scalar, as for `jax.grad`, unless `mode` allows more.

@@ -25,6 +25,7 @@ from jaxdiff._explain.loss import Loss
 from jaxdiff._explain.remedy import try_safe
 from jaxdiff._safe.precision import DECOMPOSITIONS, around, decomposes, may_be_coarse, refine
 from jaxdiff._safe.values import Values
+from jaxdiff.linalg._coarse import rounding_p
 
 _LEAST_ERROR = 0.01
 _ROUNDING = 2.0**-10  # That of TF32.
@@ -43,7 +44,7 @@ def coarse_products(loss: Loss, results: Sequence[Any]) -> list[Finding]:
     except TooLarge:
         return []
     lines: dict[Any, Step] = {}
-    products = filter(may_be_coarse, _nearest(flat))
+    products = (s for s in _nearest(flat) if may_be_coarse(s) and s.primitive is not rounding_p)
     for step in sorted(products, key=lambda step: compat.is_backward(step.source_info)):
         if (line := _line(step)) not in lines and _is_coarse(step):
             lines[line] = step
@@ -71,9 +72,13 @@ def _findings(loss: Loss, results: Sequence[Any], lines: dict[Any, Step]) -> Ite
     if math.isfinite(error) and any(error < 4 * change < math.inf for change in nearby):
         return
 
+    @functools.cache
+    def unrefused() -> Sequence[Any]:
+        return results if math.isfinite(error) else _refined(loss, lambda _: False)(*loss.operands)
+
     def matters(line: Any) -> bool:
         alone = _refined(loss, lambda step: _line(step) == line)(*loss.operands)
-        return apart(results, alone) >= min(error, 1) / 10
+        return apart(unrefused(), alone) >= min(error, 1) / 10
 
     line = next(filter(matters, list(lines)[: _MOST_LINES * (len(lines) > 1)]), next(iter(lines)))
     others = [line_name(short_name(x[0]), x[1]) for x in lines if x and x != line][:_MOST_LINES]
@@ -98,6 +103,8 @@ def _cause(error: float, exists: bool, is_enough: bool, others: list[str]) -> Ca
     fix = 'precision="highest" here' + f" and at {', '.join(others)}" * bool(others)
     if not exists:
         hint = f"Pass {fix}, as jaxdiff.safe does, and run explain again."
+    elif is_enough and not math.isfinite(error):  # Our ops go by the setting, not by each product.
+        hint = 'Set jax_default_matmul_precision to "highest", or differentiate jaxdiff.safe(fun).'
     elif is_enough:
         hint = f"Pass {fix}, or differentiate jaxdiff.safe(fun), which does that."
     else:
@@ -130,9 +137,12 @@ def _is_coarse(step: Step) -> bool:
 
 
 def _refined(loss: Loss, chosen: Callable[[Step], bool]) -> Run:
-    """The derivative, with the chosen products at the highest precision."""
+    """The derivative, with the chosen products at the highest precision.
+
+    Our ops then refuse nothing for fear of the others.
+    """
     flat = Builder().flatten(loss.gradient.program)
-    refine(flat.steps, lambda step: may_be_coarse(step) and chosen(step))
+    refine(flat.steps, lambda s: may_be_coarse(s) and (s.primitive is rounding_p or chosen(s)))
 
     def run(*operands: Any) -> list[Any]:
         return Values(flat, operands, lambda _: False).outputs()

@@ -29,8 +29,21 @@ def watch(step: Callable[..., Any], *, lag: int | None = None) -> "Watched":
 
     The `GradientError` has the `report` of `explain` on that whole step, the step's number, and
     its `inputs` as they were, even if they were donated. The outputs are what `step` returns, and
-    what it writes to its arguments. An infinity that is only passed on or filled in, such as a
-    best loss so far, is no fault. To explain a step, `watch` runs it again.
+    what it writes to the pytrees, refs and NNX models among its arguments. If the fault came in
+    with the data, a finding's `path` names the argument. Around a `scan` of several steps, its
+    `iteration` says which one failed.
+
+    A NaN or an infinity that is only passed on or filled in, such as a best loss so far or a masked
+    logit, is no fault, and a `-inf` may also be shifted or scaled. An output that holds a NaN on
+    purpose hides a real one while it does so, and for good once it has been cleared three times.
+    In `shard_map` and `pmap`, only the call is named, and any `-inf` is taken for a mask.
+
+    To examine a step that is not a plain `jax.jit`, `watch` runs it again on copies of its
+    arguments, up to twice, so its side effects repeat. If it reads a global or an iterator, the
+    fault may not come again, and the error then names only the outputs.
+
+    A `jax.jit` runs without donating, and any other step has the arrays that it donates copied
+    first. Each step of `lag` keeps one more state in memory.
 
     Args:
         step: A training step, jitted or not, that takes its state and its data as arguments.

@@ -37,7 +37,30 @@ def plan(
 ) -> Callable[..., Plan]:
     """Shows how JAX will build a derivative, what would stop it, and how much it keeps.
 
-    Nothing is run or compiled, so any array argument can be a `jax.ShapeDtypeStruct`.
+    Nothing is run or compiled, so any array argument can be a `jax.ShapeDtypeStruct`. `fun` is
+    traced up to five times. The plan of `safe(fun)` is that of the rewritten program.
+
+    A plan has a blocker exactly when JAX fails, because it also traces the real derivative. Code
+    that the differentiated arguments do not reach blocks nothing. A Hessian is blocked by whatever
+    blocks reverse mode, and by whatever blocks forward mode in the code of a custom rule.
+
+    | Blocker | Obstacle | Blocks |
+    |---|---|---|
+    | `while_loop` | A `while_loop`, or a `fori_loop` with traced bounds. | reverse |
+    | `custom_vjp` | A `jax.custom_vjp`. | forward |
+    | `nonlinear_rule` | A `jaxdiff.custom_vjp` that is not linear in the cotangent. | forward |
+    | `callback` | A callback or FFI call with a differentiated input. | all |
+    | `callback` | Any `io_callback` in a `checkpoint`. | reverse |
+    | `no_derivative` | An operation whose derivative rule is missing, or refuses this use. | all |
+    | `no_transpose` | An operation or a `custom_jvp` rule that cannot be transposed. | reverse |
+    | `closure` | A custom rule that closes over a traced value. | all |
+    | `too_deep` | Calls nested too deeply for Python's recursion limit. | all |
+    | `derivative_error` | Anything else that JAX or a rule raises. The message quotes it. | any |
+
+    The plan is for the derivative as written. An outer `jit` can let `jax.jvp` pass an unused
+    `jax.custom_vjp`, and the `vmap` in `jax.jacfwd` or `jax.jacrev` can fail for its own reasons.
+    A rule that cannot be traced is a blocker, even if it works outside `jit`. In a very large
+    program that calls the same functions many times, each operation is tried alone instead.
 
     Args:
         fun: The function. It must be traceable, as for `jax.jit`, and may return any pytree.

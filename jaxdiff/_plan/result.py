@@ -11,15 +11,7 @@ from jaxdiff._plan import graph, page, text
 class Request:
     """A derivative that JAX must build, of one function or loop called in one way.
 
-    Attributes:
-        name: The name of the function, or of the loop's body.
-        mode: `"forward"`, `"reverse"`, `"forward-over-reverse"`, or `"none"` if it is only run.
-        rule: What it is, and so how it is differentiated, such as `"jit"` or `"custom_vjp"`.
-        file: The user's file.
-        line: The line that defines the function, or that calls a loop or a library function.
-        needs: The requests that it makes in turn.
-        arguments: The types of its first operands. A star marks those that are differentiated.
-        blocked: Whether a blocker lies in it, at any depth.
+    `Plan` describes its fields.
     """
 
     name: str
@@ -58,14 +50,35 @@ class Residual(NamedTuple):
 class Plan:
     """How a derivative will be built. It prints as a tree, and draws itself in a notebook.
 
+    There is a request for each way in which a jitted or checkpointed function, a function with a
+    custom rule, or a loop is called. Plain Python functions and the branches of a `cond` count as
+    their caller. A function of JAX or jaxdiff appears only if it has a rule or a loop.
+
+    | A request's | Holds |
+    |---|---|
+    | `name` | The name of the function, or of the loop's body. |
+    | `mode` | `"forward"`, `"reverse"`, `"forward-over-reverse"`, or `"none"` if it is only run. |
+    | `rule` | How it is differentiated: see below. |
+    | `file`, `line` | The definition, or your call of a loop or a library function. |
+    | `needs` | The requests that it makes. |
+    | `arguments` | The types of its first operands. A star marks a differentiated one. |
+    | `blocked` | Whether a blocker lies in it, at any depth. |
+
+    The rule is `"function"` for the planned function itself, or else `"jit"`, `"checkpoint"`,
+    `"scan"`, `"while_loop"`, `"custom_jvp"`, `"custom_vjp"`, `"jaxdiff.custom_vjp"` or
+    `"custom_linear_solve"`.
+
+    The drawing needs Graphviz's `dot` program on the `PATH`. Without it, or for a large plan, the
+    requests are a table. Long listings are cut short, but the attributes are complete.
+
     Attributes:
         mode: The `mode` that `plan` was given.
         requests: A request for each named function and loop, callees first, and last the function
-            itself. Each has `name`, `mode`, `rule`, `file`, `line`, `needs`, `arguments` and
-            `blocked`.
+            itself.
         blockers: A `Finding` for each thing that would make the derivative fail.
         residual_bytes: How much `jax.vjp` keeps for the backward pass. It is 0 in forward mode,
             and `None` if the derivative is blocked before that is known, or too large to measure.
+            For a Hessian it is that of the gradient, and each column adds at most as much again.
         residuals: Those bytes by line and argument, the largest first. Each row has `nbytes`,
             `arrays`, `source`, `file` and `line`.
 
