@@ -28,6 +28,7 @@ from jaxdiff.linalg._algebra import (
     weighted,
 )
 from jaxdiff.linalg._basis import Motion, at_rest, join, moving, split, turning
+from jaxdiff.linalg._coarse import Coarse
 from jaxdiff.linalg._scale import large_first
 from jaxdiff.linalg._tie_guard import guarded_at_ties
 from jaxdiff.linalg._ties import Spectrum, examined, input_rounding, resolution, tie_tolerance
@@ -60,7 +61,8 @@ def invariant_pair(
     k = len(w) if k is None else k
     spectrum, (v,) = examined(hermitian, w, (v,), k, given, span_only)
     m, motion = moving_eigenpairs(k, span_only, a, v, spectrum)
-    m, (motion,) = guarded_at_ties((a, m, (motion,)), spectrum, (v,), given, span_only)
+    coarse = Coarse.of(spectrum, k, given)
+    m, (motion,) = guarded_at_ties((a, m, (motion,)), spectrum, (v,), given, span_only, coarse)
     return m, moving(v[:, :k], motion)
 
 

@@ -53,7 +53,8 @@ def _guarded_qr(a: jax.Array, given: DTypeLike) -> tuple[jax.Array, jax.Array]:
     noise, eps = resolution(a.dtype, len(a)), float(jnp.finfo(a.dtype).eps)
     q, r = on_finite(partial(constant_qr, noise=noise), a)
     columns, terms = Columns.of(r, len(a), noise, given), _perturbed(noise, a, q, r)
-    q, r = _factors(q, *guarded(CotangentGuard(eps ** (2 / 3)), terms, columns, terms[0]))
+    guard = CotangentGuard(eps ** (2 / 3), is_single=not extra_eps(given))
+    q, r = _factors(q, *guarded(guard, terms, columns, terms[0]))
     return guarded(TangentGuard((extra_eps(given) or eps) ** (2 / 3)), (a, q, r), columns, r)[1:]
 
 

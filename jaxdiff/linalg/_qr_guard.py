@@ -16,6 +16,7 @@ from jaxdiff._entrywise import largest_part, reciprocal_or_zero
 from jaxdiff._rule.refusal import Order, spoiled
 from jaxdiff.linalg._algebra import adjoint, column_maxima
 from jaxdiff.linalg._basis import Motion
+from jaxdiff.linalg._coarse import product_rounding
 from jaxdiff.linalg._ties import extra_eps
 from jaxdiff.linalg._triangular import dependent_columns
 
@@ -26,15 +27,18 @@ class Columns(NamedTuple):
     sizes: jax.Array  # The largest entry of each column of R. The rest is for the leading ones.
     pivots: jax.Array
     dependent: jax.Array
-    close: jax.Array  # So nearly dependent that half precision loses the digits of its term.
+    close: jax.Array  # So nearly dependent that a loss of few digits loses those of its term.
 
     @classmethod
     def of(cls, r: jax.Array, height: int, noise: float, given: DTypeLike) -> "Columns":
         square = r[:, : len(r)]
         free = jnp.arange(len(r)) < height - 1  # The last vector of a basis has nowhere to turn.
         dependent = free & dependent_columns(square, noise)
-        close = free & dependent_columns(square, 4 * extra_eps(given)) & ~dependent
-        return cls(column_maxima(r), jnp.diagonal(r).real, dependent, close)
+        pivots = jnp.diagonal(r).real
+        coarse = product_rounding(pivots, given)
+        width = 4 * extra_eps(given) if coarse is None else 16 * coarse
+        close = free & dependent_columns(square, width) & ~dependent
+        return cls(column_maxima(r), pivots, dependent, close)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,6 +77,7 @@ class CotangentGuard:
     """For Qᴴ A and the motion of Q, whose cotangent is by then net of what R takes back."""
 
     share: float  # The part of a cotangent that may be rounding.
+    is_single: bool  # Whether a column can be `close` for coarse products, and not for its dtype.
     sinks: ClassVar[int] = 1
 
     def tangents(self, order: Order, facts: Columns, tangents: Any) -> Any:
@@ -102,8 +107,11 @@ class CotangentGuard:
             rest = [] if outside is None else [outside]
             torque = column_maxima(jnp.tril(inside - adjoint(inside), -1), *rest)
             size = jnp.max(column_maxima(inside, *rest)) + jnp.sum(pull * facts.sizes)
-            turned = torque > self.share * size
-            refused |= ((facts.dependent & ~padding) | facts.close) & turned
+            refused |= facts.dependent & ~padding & (torque > self.share * size)
+            share: Any = self.share
+            if self.is_single:  # A coarse product may by chance leave a torque as small as this.
+                share = jnp.minimum(share, facts.pivots * reciprocal_or_zero(facts.sizes[:k]) / 128)
+            refused |= facts.close & (torque > share * size)
         # The term belongs to the column and to those that it depends on.
         spreads = refused if order.is_inner else refused & ~padding
         return refused | (jax.lax.cummax(spreads.astype("int8"), reverse=True) > 0)

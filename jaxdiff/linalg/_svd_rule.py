@@ -26,6 +26,7 @@ from jaxdiff.linalg._algebra import (
     weighted,
 )
 from jaxdiff.linalg._basis import Motion, at_rest, join, moving, split, turning
+from jaxdiff.linalg._coarse import Coarse
 from jaxdiff.linalg._scale import large_first
 from jaxdiff.linalg._tie_guard import guarded_at_ties
 from jaxdiff.linalg._ties import Spectrum, examined, resolution
@@ -40,7 +41,8 @@ def singular_triple(
     u, s, vh = on_finite(sorted_svd, a)
     spectrum, (u, v) = examined(a, s, (u, adjoint(vh)), k, given, span_only)
     terms = a, *moving_triple(k, span_only, a, u, v, spectrum)
-    m, (left, right) = guarded_at_ties(terms, spectrum, (u, v), given, span_only)
+    coarse = Coarse.of(spectrum, k, given)
+    m, (left, right) = guarded_at_ties(terms, spectrum, (u, v), given, span_only, coarse)
     return moving(u[:, :k], left), m, moving(v[:, :k], right)
 
 

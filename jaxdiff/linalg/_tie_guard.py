@@ -12,15 +12,18 @@ own negative, so its block must be zero.
 
 Near a tie the rules keep their terms, of size 1 / gap at first order and 1 / gap² at second. In a
 loss that is smooth in the matrix these cancel, and it is refused if that leaves no digits.
+`_coarse` adds the same test for the rounding of a GPU's products.
 """
 
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import DTypeLike
 
 from jaxdiff._branch import quick_if
@@ -28,6 +31,7 @@ from jaxdiff._entrywise import largest_part, reciprocal_or_zero, settled
 from jaxdiff._rule.refusal import Order, guarded, spoiled
 from jaxdiff.linalg._algebra import adjoint, column_maxima, real_diagonal
 from jaxdiff.linalg._basis import Motion
+from jaxdiff.linalg._coarse import Coarse, CoarseTests
 from jaxdiff.linalg._ties import Sides, Spectrum, extra_eps, resolution
 
 Motions = tuple[Motion, ...]
@@ -35,9 +39,14 @@ Terms = tuple[jax.Array, jax.Array, Motions]  # The matrix, M, and the motion of
 
 
 def guarded_at_ties(
-    terms: Terms, spectrum: Spectrum, sides: Sides, given: DTypeLike, span_only: bool
+    terms: Terms,
+    spectrum: Spectrum,
+    sides: Sides,
+    given: DTypeLike,
+    span_only: bool,
+    coarse: Coarse | None = None,
 ) -> tuple[jax.Array, Motions]:
-    """Returns M and the motions."""
+    """Returns M and the motions. Without `coarse`, the products around them have all digits."""
     a, m, motions = terms
     k, noise = len(m), resolution(a.dtype, max(a.shape))
     if not k:
@@ -52,7 +61,7 @@ def guarded_at_ties(
     least = jnp.min(jnp.where(spectrum.null, top, sizes))
     clear = (level <= noise / 16 * top) & (least >= jnp.sqrt(level) * jnp.sqrt(top))
     supports = tuple(largest_part(q[:, :k]) > noise for q in sides)
-    facts = _Facts(kept, top, cut, null, cut & (kept.exact | (null & clear)), supports)
+    facts = _Facts(kept, top, cut, null, cut & (kept.exact | (null & clear)), supports, coarse)
     eps = float(jnp.finfo(a.dtype).eps)
     guard = _TieGuard(eps, extra_eps(given) or eps, noise, k < len(sizes), span_only)
     return guarded(guard, terms, facts, m)[1:]
@@ -67,6 +76,7 @@ class _Facts(NamedTuple):
     null: jax.Array  # It is a zero whose block must vanish.
     arbitrary: jax.Array  # The cut is through a true tie, where no derivative exists.
     supports: tuple[jax.Array, ...]  # For each side, the rows on which its vector is not zero.
+    coarse: Coarse | None
 
     @property
     def minor(self) -> jax.Array:
@@ -75,6 +85,14 @@ class _Facts(NamedTuple):
     @property
     def inverse_gaps(self) -> jax.Array:
         return jnp.abs(self.spectrum.inverse_gaps(len(self.cut)))
+
+    def too_coarse(self, order: Order, test: Callable[[CoarseTests], jax.Array]) -> jax.Array:
+        """Runs a test for coarse products. A CPU has none, and need not compile it."""
+        nothing = jnp.zeros_like(self.cut)
+        if self.coarse is None:
+            return nothing
+        tests = CoarseTests(*self.coarse, self.spectrum, self.supports[0], order.is_inner)
+        return lax.platform_dependent(cpu=lambda: nothing, default=lambda: test(tests))
 
 
 class _Load(NamedTuple):
@@ -113,6 +131,10 @@ class _TieGuard:
                 order, facts, motions[0].inside, reach, bound
             )
             refused, vectors = refused | fast_values, refused | fast_vectors
+        if order in (Order.ONLY, Order.INNER):
+            couplings = largest_part(motions[0].inside) * _differences(facts.spectrum.values)
+            turning = (couplings > _sums(bound)) & (not self.span_only)
+            vectors |= facts.too_coarse(order, lambda x: x.tangents(motions[0], slopes, turning))
         if not self.span_only and self.loss_eps > self.eps:
             # Zeros that half precision has lifted must not turn by its rounding over their gaps.
             lifted = jnp.abs(facts.spectrum.values) < self.loss_eps * facts.spectrum.reach
@@ -183,6 +205,13 @@ class _TieGuard:
                 rounding = jnp.where(lost, self._rounding(load), 4 * self.loss_eps * parts)
                 idle = _off_diagonal(~unequal & (load.torque <= jnp.maximum(rounding, rounding.T)))
             refused |= jnp.any(lost & ~idle, axis=0)
+        if turning:
+            torque = jnp.where(idle | self.span_only, 0, load.torque)
+            # A loss that treats two values alike most likely has no torque but its rounding.
+            cap = jnp.where((unequal | order.is_inner) & (not self.span_only), jnp.inf, torque)
+            refused |= facts.too_coarse(
+                order, lambda x: x.cotangents(motions, load.slopes, torque, cap)
+            )
         return refused | jnp.any(tied & refused[:, None], axis=0), idle
 
     def _load(self, order: Order, facts: _Facts, by_m: jax.Array, motions: Motions) -> _Load:

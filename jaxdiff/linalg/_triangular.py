@@ -39,7 +39,7 @@ def constant_qr(a: jax.Array, noise: float) -> Factors:
     return branch() if len(r) > 32 else lax.platform_dependent(cpu=branch, default=select)
 
 
-def dependent_columns(r: jax.Array, noise: float) -> jax.Array:
+def dependent_columns(r: jax.Array, noise: float | jax.Array) -> jax.Array:
     """Which diagonal entries of the square `r` are only rounding."""
     return jnp.diagonal(r).real <= noise * column_maxima(r)
 

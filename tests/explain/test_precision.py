@@ -50,15 +50,22 @@ def beside_a_healthy_one(x):
 
 
 def test_the_line_of_the_product_and_the_size_of_the_error():
-    found = findings(built)
+    loss = functools.partial(built, eigh=jnp.linalg.eigh)
+    found = findings(loss)
     assert [f.source for f in found] == ["a = x @ x.T"] * is_coarse()
     for f in found:
         true = true_gradient(span)
-        plain = np.asarray(jax.jit(jax.grad(built))(np.float32(X)))
+        plain = np.asarray(jax.jit(jax.grad(loss))(np.float32(X)))
         error = np.linalg.norm(plain - true) / np.linalg.norm(true)
         stated = int(re.search(r"(\d+)% off", f.message)[1])
         np.testing.assert_allclose(stated, 100 * error, atol=1)
         assert 'precision="highest"' in f.hint and "jaxdiff.safe" in f.hint
+
+
+def test_the_line_of_the_product_that_makes_our_op_refuse():
+    found = findings(built)
+    assert [f.source for f in found] == ["a = x @ x.T"] * is_coarse()
+    assert all("jax_default_matmul_precision" in f.hint for f in found)
 
 
 @slow
@@ -78,7 +85,7 @@ def test_a_product_after_a_near_tie_that_was_passed_in():
 
 @slow
 def test_a_hidden_tie_whose_vector_has_no_gradient():
-    found = findings(lambda x: jd.linalg.eigh(gram(x))[1][0, 0] ** 2)
+    found = findings(lambda x: jnp.linalg.eigh(gram(x))[1][0, 0] ** 2)
     assert ["not finite" in f.message for f in found] == [True] * is_coarse()
 
 
