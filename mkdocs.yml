@@ -20,7 +20,7 @@ nav:
   - Operations: [norms.md, masks.md, linalg.md, rules.md]
   - Solvers: [optimize.md, fixed_point.md]
   - Running: [sharding.md, testing.md, doctor.md]
-  - Reference: [conventions.md, api.md, benchmarks.md, architecture.md]
+  - Reference: [conventions.md, comparison.md, api.md, benchmarks.md, architecture.md]
 markdown_extensions:
   - admonition
   - pymdownx.superfences
