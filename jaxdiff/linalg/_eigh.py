@@ -15,7 +15,8 @@ from jaxdiff.linalg._scale import in_range
 def eigh(a: ArrayLike) -> tuple[jax.Array, jax.Array]:
     """Returns the ascending eigenvalues `w` and the eigenvectors `v` of a Hermitian matrix.
 
-    The largest entry of each eigenvector is real and positive.
+    The largest entry of each eigenvector is real and positive. Among entries within 0.1% of the
+    largest, the first counts. Derivatives include this convention.
 
     Eigenvalues that differ only by rounding are tied. The gradient is then exact for a loss that
     sees only the span of their vectors and a symmetric function of their values. What would be
@@ -46,6 +47,9 @@ def truncated_eigh(a: ArrayLike, k: int) -> tuple[jax.Array, jax.Array]:
     At ties the derivatives are exact or NaN, as in `eigh`. For NaN, use `dominant_subspace` and
     project `a` onto it. Where `k` itself cuts through an exact tie no derivative exists, and the
     gradient holds the vectors of that cluster still.
+
+    In a loop that truncates, the cotangent dies away to rounding. So for the small values, one
+    below 3e-6 in float32 or 3e-13 in float64 counts as that: keep the loss near unit scale.
 
     Args:
         a: An array `(..., n, n)`. Only its Hermitian part counts.

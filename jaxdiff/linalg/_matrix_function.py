@@ -28,20 +28,24 @@ def matrix_function(a: ArrayLike, fun: Callable[[jax.Array], ArrayLike]) -> jax.
     """Returns `v @ diag(fun(w)) @ vᴴ` for the eigenvalues and eigenvectors of a Hermitian matrix.
 
     First and second derivatives are exact wherever `fun` has them on the spectrum, at ties and
-    near-ties too. They reach `a` and whatever `fun` closes over.
+    near-ties too. They reach `a` and whatever `fun` closes over. `fun` may have kinks and jumps
+    between eigenvalues. Gradients are good to rounding at every gap. Second derivatives are good to
+    about `eps ** (2 / 3)` at the worst gap, and need only O(n²) memory.
 
     If `fun` is finite at 0 but not smooth, an eigenvalue that is only rounding counts as 0, so a
-    singular matrix has a square root. A slope that has a limit there gets it. An infinite one has
-    no part in the gradient, which is exact for every change of `a` that keeps its rank; along any
-    other, forward mode gives NaN. There `sqrt(p * w)` has a NaN gradient in `p`.
+    singular matrix has a square root. A slope that has a limit there gets it, or NaN if rounding
+    hides it. An infinite one has no part in the gradient, which is exact for every change of `a`
+    that keeps its rank; along any other, forward mode gives NaN. There `sqrt(p * w)` has a NaN
+    gradient in `p`: write `sqrt(p) * sqrt(w)`.
 
-    A second derivative is NaN where that of `fun` is out of range, as for `log` above 1e17 in
-    float32.
+    A second derivative is NaN where that of `fun` is out of range, as for `log` outside 1e-18 to
+    1e17 in float32. An eager call compiles anew if `fun` holds a new Python number.
 
     Args:
         a: An array `(..., n, n)`. Only its Hermitian part counts.
         fun: Maps one real number to a real or complex one. JAX must be able to differentiate it
-            twice in forward mode.
+            twice in forward mode. One that combines eigenvalues, as `w / w.sum()` does, is an
+            error.
 
     Raises:
         NotImplementedError: For a third derivative with respect to `a`.

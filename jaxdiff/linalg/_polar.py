@@ -43,6 +43,9 @@ def align(basis: ArrayLike, reference: ArrayLike) -> jax.Array:
     within a tied cluster. Derivatives of every order are exact if the overlap `basisᴴ @ reference`
     has full rank. On its null space `r` is arbitrary, as in `polar`.
 
+    In a `fixed_point`, carry the basis in the state and align each new one with `stop_gradient` of
+    the last. The loss must then not depend on the gauge.
+
     Args:
         basis: An array `(..., n, k)`, usually with orthonormal columns.
         reference: An array of the same shape, such as the previous step's basis.

@@ -18,7 +18,7 @@ Factors = tuple[jax.Array, jax.Array, jax.Array]
 def svd(a: ArrayLike) -> Factors:
     """Returns the thin singular value decomposition `u, s, vh`, with `s` descending.
 
-    The largest entry of each column of `u` is real and positive.
+    The largest entry of each column of `u` is real and positive, as in `eigh`.
 
     Singular values that differ only by rounding are tied, and the zeros form one cluster with the
     null spaces. The gradient is then exact for a loss that sees only the spans of their vectors,
@@ -49,7 +49,7 @@ def truncated_svd(a: ArrayLike, k: int) -> Factors:
 
     At ties the derivatives are exact or NaN, as in `svd`. For `u * s @ vh`, use `low_rank`. Where
     `k` itself cuts through an exact tie or through zeros no derivative exists, and the gradient
-    holds the vectors of that cluster still.
+    holds the vectors of that cluster still. As for `truncated_eigh`, keep the loss near unit scale.
 
     Args:
         a: An array `(..., m, n)`.

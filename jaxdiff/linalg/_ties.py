@@ -68,10 +68,6 @@ class Spectrum(NamedTuple):
     exact: jax.Array  # Whether its ties are known to be exact, and not only too close to tell.
     reach: jax.Array  # How far it can move if each entry of the matrix changes by its own size.
 
-    def blur(self, eps: float) -> jax.Array:
-        """At this precision, the term of a gap below the sum of two of these has no digits."""
-        return 3 * eps * self.reach
-
     def tied(self, k: int, sign: int = -1) -> jax.Array:
         """For j below `k`, whether valuesⱼ + sign · valuesᵢ is only noise."""
         gaps = flushed(self.values[None, :k] + sign * self.values[:, None])
@@ -165,12 +161,10 @@ def _careful(
     equal = (values[None] == values[:, None]) & spectrum.exact[:, None]
     exact = jnp.all(equal | ~tied, axis=0) & ((values == 0) | ~null)
 
-    widest, distinct = (
-        spectrum._replace(noise=spectrum.noise + spectrum.blur(half)),
-        ~jnp.eye(n, dtype=bool),
-    )
+    # In half precision, the term of a gap below this has no digits.
+    widest = spectrum._replace(noise=spectrum.noise + 3 * half * spectrum.reach)
     involved = _involved(widest, k, len(sides), span_only)
-    pairs = widest.tied(n) & involved[None] & involved[:, None] & distinct
+    pairs = widest.tied(n) & involved[None] & involved[:, None] & ~jnp.eye(n, dtype=bool)
     # Vectors that only half precision confuses are well defined, and must not visibly move.
     angles = pairs.astype(values.dtype) * jnp.where(tied, ANGLE, ANGLE / 256)
     turn = generic_turn(angles, a.dtype, seed=1)
