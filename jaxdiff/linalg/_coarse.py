@@ -12,6 +12,7 @@ unlike the tests of `_tie_guard`, these weigh the expected error against the nor
 """
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -102,7 +103,7 @@ class CoarseTests(NamedTuple):
 
         inverse_gaps = jnp.abs(self.kept.inverse_gaps(len(slopes)))
         terms = torque / 2 * inverse_gaps
-        errors = jnp.minimum(jnp.hypot(noise, noise.T), cap) / 2 * inverse_gaps
+        errors = jnp.minimum(math.sqrt(2) * noise, cap) / 2 * inverse_gaps
         if self.is_inner:
             # A typical tangent turns each pair at this rate. Only a steep term changes as fast.
             rates = jnp.maximum(self._per_entry(self.kept.reach)[None] * inverse_gaps, 1)

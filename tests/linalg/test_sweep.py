@@ -108,6 +108,7 @@ def test_no_finite_derivative_is_wrong(name, dtype, monkeypatch):
     monkeypatch.setattr(oracle, "STEP", mp.mpf(10) ** -30)
 
     @quick_jit
+    @jax.default_matmul_precision("highest")  # Or else a GPU refuses the near ties too.
     def derivatives(a, d, top, weights):
         def along(t):
             y = loss(OURS, a + t.astype(dtype) * d, top).ravel()
