@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Self
 
 import jax
 from jax import lax
+from jax.extend.core import unmapped_aval
 
 from jaxdiff._core import control
 from jaxdiff._core.flat import Builder
@@ -180,9 +181,7 @@ class Rewriter(Builder):
             other.refresh()
         aval = step.results[i].aval
         if i < len(step.layout.carry):
-            aval = self.call(
-                lambda y: lax.broadcast(y, [step.params["length"]]), step.results[i]
-            ).aval
+            aval = unmapped_aval(step.params["length"], 0, aval)
         results = [Node(aval, step, None, len(step.results) + j) for j in range(len(nodes))]
         self._ranks.update(dict.fromkeys(results, self.rank(step.results[i])))
         step.results = [*step.results, *results]

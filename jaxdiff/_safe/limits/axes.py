@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxdiff._core.compat import P
+from jaxdiff._core.control import Inline
 from jaxdiff._core.custom import Custom
 from jaxdiff._core.ir import Node, Step, all_steps
 from jaxdiff._core.primitives import Kind, Labels, entrywise
@@ -25,8 +26,7 @@ def is_entrywise(step: Step) -> bool:
             and all(x.is_array and x.shape in ((), shape) for x in step.operands)
             and all(
                 s.record.kind in (Kind.ENTRYWISE, Kind.IDENTITY)
-                or s.primitive in (P.jit, P.closed_call, P.eval_jaxpr)
-                or isinstance(s.control, Custom)
+                or isinstance(s.control, Inline | Custom)
                 or not any(x.shape for x in s.operands)
                 for s in all_steps(step.body)
             )
