@@ -35,6 +35,12 @@ def _is_log_sum(step: Step) -> bool:
     return isinstance(step.control, Custom) and step.control.function(step)[0] == compat.LOG_SUM
 
 
+def _phase(z: Any) -> list[Any]:
+    """The sign of a complex number, which older JAX takes for a constant."""
+    r = abs(z)
+    return [jnp.where(r > 0, z / r.astype(z.dtype), 0)]
+
+
 class KinkBuilder(Rewriter):
     """A builder that flattens kinks as it meets them, and spells out the formulas that code hides.
 
@@ -46,6 +52,7 @@ class KinkBuilder(Rewriter):
         is_part: Whether unknown code goes on to compute with its outputs.
         jumps: Knows the jumps among its outputs, likewise.
         kinks: Those that a kink outside the program may cancel, likewise.
+        crossings: Knows its switches, likewise.
     """
 
     flattens: ClassVar[bool] = True
@@ -60,6 +67,7 @@ class KinkBuilder(Rewriter):
         self._is_spelling = False
         self.roots: Any = None
         self.jumps: Any = None
+        self.crossings: Any = None
         self.kinks: list[Any] = []
         self.is_part = False
 
@@ -72,6 +80,12 @@ class KinkBuilder(Rewriter):
             return self.inline(step.body, operands)
         if getattr(step.params.get("rule"), "is_replaced", False):
             return self._traced(step.params["rule"].formula, operands)
+        if step.primitive is P.sign and operands[0].aval.dtype.kind == "c":
+            (value,) = self.add(step, operands)
+            self.internal.add(value)
+            return self.call_many(
+                lambda *xs: [reroute(*xs)], value, *self._traced(_phase, operands)
+            )
         results = self.add(step, operands)
         self.internal.difference_update(results)
         self.virtual.difference_update(() if self._is_spelling else results)
@@ -96,6 +110,10 @@ class KinkBuilder(Rewriter):
         ):
             self._rooted.update(results)
         return list(map(self._flat_if_root, results))
+
+    def is_spelled_out(self, step: Step) -> bool:
+        """Whether the series pass through a step's formula, so that nothing need cross it."""
+        return not self.twins.keys().isdisjoint(step.results)
 
     def call(self, fun: Callable[..., Any], *operands: Node) -> Node:
         start, node = len(self._steps), super().call(fun, *operands)

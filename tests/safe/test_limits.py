@@ -194,6 +194,25 @@ def test_a_smooth_function_of_a_norm(name):
 
 
 @pytest.mark.parametrize(
+    "fun, reference",
+    [
+        (lambda z: jnp.sign(z) * abs(z).astype(complex), lambda z: z),
+        (lambda z: jnp.sign(z).conj() * jnp.sign(z) * z, lambda z: z),
+        (
+            lambda z: jnp.where(z == 0, 0, z / abs(z).astype(complex)) * abs(z).astype(complex),
+            lambda z: z,
+        ),
+    ],
+    ids=["length", "square", "written out"],
+)
+def test_the_sign_of_a_complex_number(fun, reference):
+    def real(f):
+        return lambda v: (f(lax.complex(v[:, 0], v[:, 1])) * (2 + 1j)).real
+
+    assert_like(real(fun), real(reference), ROWS)
+
+
+@pytest.mark.parametrize(
     "fun, reference, x",
     [
         (lambda v: (v.max() - v.min()) ** 2, lambda v: (v[0] - v[1]) ** 2, [0.0, 0]),

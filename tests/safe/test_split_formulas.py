@@ -1,5 +1,7 @@
 """Formulas whose parts lie on both sides of a loop, a branch or a checkpoint."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +18,13 @@ WITHIN = {
     "rows": lambda f: lambda x: lax.map(f, x),
     "carry": lambda f: lambda x: lax.fori_loop(0, 2, lambda _, c: c + f(x) / 2, jnp.zeros_like(x)),
 }
+
+
+def in_a_while_loop(f):
+    def turn(state):
+        return state[0] + 1, state[1] + f(state[2]) / 2, state[2]
+
+    return lambda x: lax.while_loop(lambda state: state[0] < 2, turn, (0, 0 * x, x))[1]
 
 
 def ramp(x):
@@ -37,10 +46,8 @@ SPLITS = {
 
 
 def slopes(fun):
-    def total(x):
-        return fun(x).sum()
-
-    return jax.jit(lambda x: (jax.grad(jd.safe(total))(x), jax.hessian(jd.safe(total))(x)))(X)
+    slope = jax.grad(jd.safe(lambda x: fun(x).sum()))
+    return jax.jit(lambda x: (slope(x), jax.jacfwd(slope)(x)))(X)
 
 
 @pytest.mark.parametrize("within", WITHIN)
@@ -69,3 +76,115 @@ def test_a_pole_that_a_later_factor_removes_is_not_left_flat(within):
     gradient, _ = slopes(lambda x: x * x * pole(x))
     np.testing.assert_allclose(gradient[1:], 1)
     assert np.isnan(gradient[0]) or gradient[0] == pytest.approx(1)
+
+
+def gradient(fun, x=X, mode=jax.jacrev):
+    return jax.jit(mode(jd.safe(lambda x: fun(x).sum())))(x)
+
+
+def assert_right_or_nan(found, expected):
+    """Only the first entry is at the point."""
+    np.testing.assert_allclose(found[1:], expected[1:], atol=1e-12)
+    assert np.isnan(found[0]) or found[0] == pytest.approx(expected[0])
+
+
+# Each is x, though JAX has another slope at 0.
+CANCELLING = {
+    "a sum of jumps": lambda w, x: (
+        w(lambda y: jnp.where(y > 0, 1 + y, 0))(x)
+        + jnp.where(x < 0, 1 + x, (x == 0).astype(float))
+        - 1
+    ),
+    "a sign and a size": lambda w, x: w(jnp.sign)(x) * abs(x),
+    "a hole": lambda w, x: w(lambda y: jnp.where(y == 0, 0.0, 1))(x) * x,
+    "a direction": lambda w, x: w(lambda y: jnp.where(y == 0, 0, y / abs(y)))(x) * abs(x),
+    "a pole": lambda w, x: w(lambda y: jnp.where(y == 0, 0, 1 / y))(x) * x * x,
+    "a sign that passes through": lambda w, x: w(jnp.positive)(jnp.sign(x)) * abs(x),
+    "a kink of a result": lambda w, x: relu(x) - relu(w(jnp.negative)(x)),
+    "a kink of a sinh": lambda w, x: relu(x) - jnp.arcsinh(w(lambda y: relu(-jnp.sinh(y)))(x)),
+    "a kink of a cubic": lambda w, x: 2 * ramp(x) - w(lambda y: abs(2 * y + y**3))(x) / (2 + x * x),
+    "two arrays": lambda w, x: (
+        jnp.maximum(x, -2 * x) + w(lambda y: jnp.where(-2 * y < y, -2 * y, y))(x) + 2 * x
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    "name, within", list(zip(CANCELLING, itertools.cycle(["rows", "carry", "checkpoint", "cond"])))
+)
+def test_switches_that_cancel_leave_no_wrong_slope(name, within):
+    assert_right_or_nan(gradient(lambda x: CANCELLING[name](WITHIN[within], x)), np.ones(3))
+
+
+@pytest.mark.parametrize("name", ["a pole", "a sign that passes through", "a kink of a cubic"])
+def test_nor_do_those_in_a_while_loop(name):
+    (found,) = gradient(lambda x: CANCELLING[name](in_a_while_loop, x), X[:1], jax.jacfwd)
+    assert np.isnan(found) or found == pytest.approx(1)
+    away = gradient(lambda x: CANCELLING[name](in_a_while_loop, x), X[1:], jax.jacfwd)
+    np.testing.assert_allclose(away, 1)
+
+
+def test_one_wrong_slope_is_found_among_many_in_single_precision():
+    x = np.linspace(0, 3, 10_000, dtype="float32")
+    assert_right_or_nan(gradient(lambda x: lax.map(jnp.sign, x) * abs(x), x), np.ones(len(x)))
+
+
+def test_a_right_slope_stays_where_only_the_curvature_would_be_wrong():
+    slope, hessian = slopes(lambda x: lax.map(relu, x) ** 2 + jnp.arcsinh(relu(-jnp.sinh(x))) ** 2)
+    np.testing.assert_allclose(slope, 2 * X)
+    assert_right_or_nan(np.diag(hessian), np.full(3, 2))
+
+
+@pytest.mark.parametrize(
+    "fun",
+    [
+        lambda x: lax.map(jnp.sign, x) * x + relu(x),
+        lambda x: lax.map(lambda y: relu(y + y**3), x) + 3 * abs(x),
+        lambda x: lax.map(lambda y: jnp.where(y == 0, 0, jnp.exp(y)), x) + x,
+    ],
+    ids=["kink", "two kinks", "mask"],
+)
+def test_switches_that_do_not_cancel_keep_the_slopes_that_jax_gives_them(fun):
+    x = np.tile(X, 3000).astype("float32")
+    np.testing.assert_allclose(gradient(fun, x), jax.jit(jax.grad(lambda x: fun(x).sum()))(x), 1e-6)
+
+
+def test_switches_of_data_change_no_slope():
+    def loss(w, x):
+        return (w * lax.map(jnp.sign, x) * abs(x) + jnp.where(x != 0, w, 0)).sum()
+
+    found = jax.jit(jax.grad(jd.safe(loss)))(np.zeros(3), X)
+    np.testing.assert_allclose(found, X + (X != 0))
+
+
+def test_an_ordinary_recurrence_is_not_tested_at_run_time():
+    def loss(w, xs, mask):
+        def step(h, row):
+            h = jnp.where(row[1] > 0, relu(h @ w + row[0]), h)
+            return h, jnp.clip(h, 0, 6)
+
+        return (relu(lax.scan(step, 0 * xs[0], (xs, mask))[1]) * jnp.where(mask > 0, 1.0, 0)).sum()
+
+    args = np.eye(2), np.array([[0.0, 1], [0, -1], [0, 0]]), np.ones((3, 2))
+    found = jax.make_jaxpr(jax.grad(jd.safe(loss), (0, 1)))(*args)
+    assert "cond[" not in str(found)
+
+
+@jax.custom_vjp
+def length(v):
+    return jnp.linalg.norm(v)
+
+
+length.defvjp(lambda v: (length(v), v), lambda v, g: (g * v / jnp.maximum(length(v), 1e-30),))
+
+
+@pytest.mark.parametrize(
+    "size",
+    [length, lambda v: jd.norm(v, ord=1), lambda v: lax.map(jnp.linalg.norm, v[None])[0]],
+    ids=["custom rule", "op", "scan"],
+)
+def test_a_floor_after_a_hidden_root_leaves_no_wrong_slope(size):
+    def fun(v):
+        return v[0] / jnp.maximum(s := size(v), 1e-30) * jnp.tanh(s)
+
+    assert_right_or_nan(gradient(fun, np.zeros(2)), [1, 0])

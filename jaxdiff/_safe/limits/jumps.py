@@ -24,6 +24,7 @@ from jaxdiff._safe.limits.forms import Forms
 from jaxdiff._safe.limits.motion import motion, upstream
 from jaxdiff._safe.limits.region import End
 from jaxdiff._safe.limits.repair import Repair
+from jaxdiff._safe.limits.series import REGULAR
 from jaxdiff._safe.remainder import vanishing
 from jaxdiff._safe.sequels import is_end
 from jaxdiff._safe.values import apply
@@ -51,8 +52,8 @@ class Jumps:
 
     def leave(self, repair: Repair, end: End) -> None:
         """Notes an end that has a jump."""
-        grade = next(iter(end.verdict.rough), None)
-        if grade and not grade.logs and grade.order <= 0:
+        grade = next(iter(end.verdict.rough), REGULAR)
+        if not grade.logs and grade.order <= 0:
             self._leaving.append((repair, end, math.floor(grade.order)))
 
     def refuse(self) -> None:
@@ -91,9 +92,12 @@ class Jumps:
             node = self._builder.pass_out(step, inner, i, [inner.jumps.probe(held)], [0])[0]
             return node if i in inner.exits else self._builder.call(lambda x: x.sum(0), node)
 
-        is_followed = not self._builder.twins.keys().isdisjoint(step.results)
-        for inner in () if is_followed else self._builder.inner.get(step, ()):
-            for i, y in enumerate(inner.outputs[: inner.exits.stop]):
+        for inner in (
+            () if self._builder.is_spelled_out(step) else self._builder.inner.get(step, ())
+        ):
+            holders = {inner.current(x): x for x in inner.jumps._orders}
+            for i, output in enumerate(inner.outputs[: inner.exits.stop]):
+                y = holders.get(output, output)
                 for order in inner.jumps._orders.get(y, ()):
                     causes = set(upstream(self._forms, step.operands))
                     start = functools.partial(probe, inner, i, (y, order))

@@ -71,7 +71,8 @@ def squares(x: Series, view: View) -> Series:
     node, names = view
     sizes = {d: n for d, n in zip(names, node.shape, strict=True) if d is not None and d >= 0}
     total = summed(x * (entrywise("conj", x) if node.aval.dtype.kind == "c" else x), sizes)
-    return entrywise("real", total) if node.aval.dtype.kind == "c" else total
+    # One term is left as the product that a program has before it takes the real part, if ever.
+    return entrywise("real", total) if sizes and node.aval.dtype.kind == "c" else total
 
 
 def _contracted(axes: Sequence[tuple[int, ...]], kept: tuple[int, ...], *factors: Any) -> Any:

@@ -69,11 +69,24 @@ class Region:
         while self._queue:
             self._visit(heapq.heappop(self._queue)[-1])
         for view, verdict in self._open.items():
-            escapes = [step for step, results in self._uses(view) if not self._passes(results)]
-            if escapes or view[0] in self._builder.outputs:
-                self.ends.append(End(view, verdict, list(dict.fromkeys(escapes))))
+            if (escapes := self._escapes(view)) or view[0] in self._builder.outputs:
+                self.ends.append(End(view, verdict, escapes))
         order = {view: i for i, view in enumerate(self._verdicts)}
         self.ends.sort(key=lambda end: order[end.view])
+
+    @property
+    def last(self) -> list[Verdict]:
+        """The verdicts of the ends, and of any other values after which the series stop."""
+        return [end.verdict for end in self.ends] + [
+            verdict
+            for view, verdict in self._verdicts.items()
+            if verdict
+            and verdict.flips
+            and (view[0] in self._builder.outputs or self._escapes(view))
+        ]
+
+    def _escapes(self, view: View) -> list[Step]:
+        return list(dict.fromkeys(step for step, ys in self._uses(view) if not self._passes(ys)))
 
     def _verdict(self, view: View) -> Verdict | None:
         """`None` if the series stop before this view."""

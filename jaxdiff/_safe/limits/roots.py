@@ -188,7 +188,7 @@ class Roots:
         """Takes over the roots that have reached the outputs of a step's programs."""
         for inner in self._builder.inner.get(step, ()):
             leaving = inner.roots.leaving
-            while leaving and self._builder.twins.keys().isdisjoint(step.results):
+            while leaving and not self._builder.is_spelled_out(step):
                 i, root = leaving.pop(0)
                 nodes = self._builder.pass_out(step, inner, i, root.nodes, (1, 0, 0))
                 self.arrive(step.results[i], root.like(nodes))

@@ -18,7 +18,9 @@ from jaxdiff._inputs import working_dtype
 from jaxdiff._safe.cuts import reroute
 from jaxdiff._safe.kinks import KinkBuilder
 from jaxdiff._safe.limits import axes, sides, sites
+from jaxdiff._safe.limits.audit import audit
 from jaxdiff._safe.limits.axes import View
+from jaxdiff._safe.limits.crossings import Crossings
 from jaxdiff._safe.limits.doubt import doubted
 from jaxdiff._safe.limits.forms import Forms, is_nan_test, name_of
 from jaxdiff._safe.limits.jumps import Jumps
@@ -44,6 +46,7 @@ class _Search:
         self._builder, self._forms, self._resolved = builder, Forms(builder), set[Step]()
         self._roots = builder.roots = Roots(self._forms, self._follow)
         self._jumps = builder.jumps = Jumps(self._forms)
+        self._crossings = builder.crossings = Crossings(self._forms)
         self._sums: dict[Node, None] = {}  # The sums of squares that polynomials read.
         self._doubts: list[tuple[Repair, Any, Any]] = []
         self._is_done = False
@@ -65,8 +68,12 @@ class _Search:
             for opener in sites.openers(forms, step, builder.repairs_values or step in tested)
         )
         first = defaultdict(list)
-        for group in groups:
-            first[group[0].result[0].step].append(group)
+        vectors = {x[0].locus.pivots: x[0].result[0] for x in groups if x[0].locus.unit == 2}
+        for group in sorted(groups, key=lambda x: _is_complex(x[0].locus)):
+            node, locus = group[0].result[0], group[0].locus
+            if _is_complex(locus):  # Series in z cannot follow |z|, so those in |z| come first.
+                node = max(node, vectors.get(locus.pivots, node), key=builder.rank)
+            first[node.step].append(group)
         for step in steps:
             self._roots.let_out(step)
             for group in first[step]:
@@ -78,6 +85,8 @@ class _Search:
                 self._settle(group)
                 for further in _by_locus(y for x in group for y in sites.beyond(forms, x)):
                     self._settle(further)
+        builder.sort()
+        suspects = self._crossings.suspects(set(steps))
         builder.kinks = sides.compared([*builder.kinks, *sides.inner_kinks(forms)])
         for kink in () if builder.is_inner else builder.kinks:
             if kink.is_shared:
@@ -88,6 +97,7 @@ class _Search:
         for node in self._sums:
             users = builder.users(node)
             builder.replace(node, builder.call(_unfused, node), users)
+        audit(builder, suspects)
 
     def _follow(self, view: View, root: Root) -> None:
         """Deals with a root that has come here from elsewhere."""
@@ -143,6 +153,7 @@ class _Search:
 
     def _settle(self, openers: Sequence[Opener], root: Root | None = None) -> None:
         repair, region, total = self._expand(openers, root)
+        self._crossings.note(region.last)
         # Kinks that part ways may cancel later, so they will all take one side.
         kinks = sum(end.verdict.has_kink for end in region.ends)
         self._close(repair, region, root, total, kinks > 1)
@@ -252,6 +263,10 @@ def _by_locus(openers: Iterable[Opener]) -> list[list[Opener]]:
     for opener in openers:
         groups[opener.locus].append(opener)
     return list(groups.values())
+
+
+def _is_complex(locus: Locus) -> bool:
+    return locus.unit == 1 and locus.pivots[0][0].aval.dtype.kind == "c"
 
 
 def _is_lone_switch(openers: Sequence[Opener]) -> bool:

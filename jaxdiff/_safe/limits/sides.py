@@ -36,20 +36,26 @@ class Kink(NamedTuple):
 
     def at(self, forms: Forms, node: Node, target: float) -> "Kink":
         """The same, with the places that lead to this one."""
-        places, sign = [], self.sign
-        while True:
-            (node, _), scale, shift = forms.affine(axes.whole(node))
-            target, sign = (target - shift) / scale + 0.0, sign if scale > 0 else -sign
-            places.append((node, target))
-            if not (node.step and rearranges(node.step)):
-                return self._replace(places=tuple(places), sign=sign)
-            node = node.step.operands[0]
+        places, sign = places_of(forms, node, target)
+        return self._replace(places=places, sign=self.sign * sign)
+
+
+def places_of(forms: Forms, node: Node, target: float) -> tuple[tuple[Place, ...], int]:
+    """The places from which one is moved or scaled, and the sign of its slope in the last."""
+    places, sign = [], 1
+    while True:
+        (node, _), scale, shift = forms.affine(axes.whole(node))
+        target, sign = (target - shift) / scale + 0.0, sign if scale > 0 else -sign
+        places.append((node, target))
+        if not (node.step and rearranges(node.step)):
+            return tuple(places), sign
+        node = node.step.operands[0]
 
 
 def inner_kinks(forms: Forms) -> Iterator[Kink]:
     """Those of loops, branches and the like. One that is no operand's has no places out here."""
     for step, inners in forms.builder.inner.items():
-        is_followed = not forms.builder.twins.keys().isdisjoint(step.results)
+        is_followed = forms.builder.is_spelled_out(step)
         for inner, body in zip(inners, (*step.layout.bodies, *step.layout.helpers), strict=True):
             operands = dict(zip(inner.inputs, body.select(step.operands), strict=False))
             for follow, _, is_shared, places, sign in inner.kinks:
