@@ -6,6 +6,8 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from jaxdiff._core.compat import P
 from jaxdiff._core.custom import Custom
 from jaxdiff._core.ir import Node, Step, made_by, on_demand
@@ -26,7 +28,6 @@ _FOLDED: dict[Any, Callable[..., Any]] = COMPARISONS | {
     P.min: min,
     P.is_finite: lambda x: abs(x) < math.inf,
     P.select_n: lambda which, *cases: cases[int(which)],
-    P.convert_element_type: lambda x: x,
 }
 _NUMBERS = Algebra(1, 1, 0)
 _DEPTH = 12
@@ -77,12 +78,13 @@ class Forms:
         return self._constants[node]
 
     def _folded(self, step: Step, node: Node, depth: int) -> Any:
+        if step.primitive is P.convert_element_type:
+            return _cast(self.constant(step.operands[0], depth), node)
         if axes.only_renames(step):
             return self.constant(step.operands[node.position], depth)
         name = step.primitive.name.removeprefix("integer_")
         is_formula = node.is_inexact and name in functions.KNOWN
-        rounds = step.primitive is P.convert_element_type and step.operands[0].is_inexact
-        if rounds or not (is_formula or step.primitive in _FOLDED):
+        if not (is_formula or step.primitive in _FOLDED):
             return None
         values = [self.constant(x, depth) for x in step.operands]
         values += [float(step.params["y"])] if step.primitive is P.integer_pow else []
@@ -224,6 +226,18 @@ def _keeps_zero(step: Step) -> bool:
     return is_linear or (
         step.record.kind is Kind.ENTRYWISE and step.record.keeps_zero and len(step.operands) == 1
     )
+
+
+def _cast(value: Any, result: Node) -> Any:
+    """What a cast leaves of a number. Single precision counts as exact."""
+    dtype = result.aval.dtype
+    if value is None or (isinstance(value, complex) and dtype.kind != "c"):
+        return None
+    if result.is_inexact and dtype.itemsize >= 4:
+        return value
+    with np.errstate(all="ignore"):
+        cast = np.asarray(value).astype(dtype).item()
+    return cast if result.is_inexact or dtype.kind == "b" or cast == value else None
 
 
 def _as_number(value: Any) -> Any:
