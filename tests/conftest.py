@@ -1,6 +1,8 @@
 """The suite runs in JAX's strictest settings, with x64 on and four CPU devices."""
 
 import contextlib
+import gc
+import itertools
 import os
 
 import jax
@@ -11,6 +13,10 @@ from tests import gpu
 
 # Tests start other processes, which need their share of the GPU's memory.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+# Most of the time goes to tracing, which makes many small objects and source locations.
+gc.set_threshold(50_000, 20, 100)
+jax.config.update("jax_traceback_in_locations_limit", 0)
 
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
@@ -35,6 +41,15 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("--emulate-gpu"):
         gpu.emulate()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Every sixth case of a heavy test stays quick, unless it is slow."""
+    heavy = [x for x in items if x.get_closest_marker("heavy") and not x.get_closest_marker("slow")]
+    for _, cases in itertools.groupby(heavy, lambda x: x.function):
+        for case in list(cases)[5::6]:
+            case.own_markers = [mark for mark in case.own_markers if mark.name != "heavy"]
 
 
 @pytest.fixture

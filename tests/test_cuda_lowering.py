@@ -86,6 +86,7 @@ def test_the_counts_see_what_waits():
 
 @pytest.mark.parametrize(("name", "shape"), CASES, ids=str)
 class TestLowering:
+    @pytest.mark.heavy
     def test_products_have_full_precision(self, name, shape):
         products = re.findall(r"stablehlo\.dot.*", with_derivatives(name, shape))
         assert products or name not in linalg.__all__

@@ -73,6 +73,7 @@ def test_eager_calls_send_nothing_to_the_device():
 
 
 @pytest.mark.parametrize("name", OPS)
+@pytest.mark.heavy
 def test_it_lowers_for_cuda_with_no_host_callback(name):
     export = jax.export.export(jax.jit(with_derivatives(OPS[name])), platforms=["cuda"])
     module = export(X, MASK, IDS).mlir_module()

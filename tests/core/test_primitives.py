@@ -81,6 +81,7 @@ def jacobian(fun, x):
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.heavy
 def test_no_derivative_crosses_a_label(name):
     fun, *shapes = PROGRAMS[name]
     rng, checked = np.random.default_rng(0), 0

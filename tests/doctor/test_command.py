@@ -59,6 +59,7 @@ def test_healthy_install_passes_despite_noise_and_strict_settings(sandbox):
 
 
 @needs_cpu_install
+@pytest.mark.heavy
 def test_a_gpu_meets_the_requirement(sandbox):
     sandbox.plugin(SKIP_SELF_TEST, FAKE_GPU)
     result = sandbox.run("--require", "gpu")
@@ -68,6 +69,7 @@ def test_a_gpu_meets_the_requirement(sandbox):
 
 
 @needs_cpu_install
+@pytest.mark.heavy
 def test_silent_fallback_is_reported_in_the_plugins_words(sandbox):
     sandbox.package("jax-cuda12-plugin", JAXLIB)
     sandbox.package("jax_cuda12_pjrt", JAXLIB)
@@ -106,6 +108,7 @@ def test_silent_fallback_is_reported_in_the_plugins_words(sandbox):
         pytest.param("import os; os.abort()", "crashed with SIGABRT", "Aborted", marks=posix),
     ],
 )
+@pytest.mark.heavy
 def test_jax_that_cannot_be_imported(sandbox, source, outcome, detail):
     shadow = sandbox.write("jax.py", source)
     report = sandbox.doctor()
@@ -134,6 +137,7 @@ def test_text_survives_a_narrow_terminal_encoding(sandbox):
 
 @posix
 @needs_cpu_install
+@pytest.mark.heavy
 def test_backend_that_crashes_on_starting_leaves_the_cpu_tested(sandbox):
     sandbox.plugin(
         SKIP_SELF_TEST,
@@ -159,6 +163,7 @@ def test_unknown_xla_flag(sandbox):
 
 @posix
 @needs_cpu_install
+@pytest.mark.heavy
 def test_crash_in_one_backend_keeps_its_results_and_spares_the_next(sandbox):
     sandbox.plugin(
         FAKE_GPU,
@@ -184,6 +189,7 @@ def test_crash_in_one_backend_keeps_its_results_and_spares_the_next(sandbox):
     assert "Memory" in exception["hint"]
 
 
+@pytest.mark.heavy
 def test_crash_on_shutting_down(sandbox):
     sandbox.plugin(SKIP_SELF_TEST, "import atexit, os; atexit.register(os._exit, 3)")
     report = sandbox.doctor(JAX_PLATFORMS="cpu")
@@ -191,6 +197,7 @@ def test_crash_on_shutting_down(sandbox):
     assert statuses(report) == {"cpu": PASSED}
 
 
+@pytest.mark.heavy
 def test_jaxdiff_that_cannot_be_imported(sandbox):
     sandbox.plugin(SKIP_SELF_TEST, "import sys; sys.modules['jaxdiff._norms'] = None")
     failure = the("import_failed", sandbox.doctor(JAX_PLATFORMS="cpu"))

@@ -26,6 +26,7 @@ def test_the_command_imports_neither_jax_nor_numpy():
     """)
 
 
+@pytest.mark.heavy
 def test_loading_every_part_starts_no_backend():
     run("""
         import jax
@@ -55,6 +56,7 @@ def test_star_import_and_unknown_names():
         _ = jd.nrom
 
 
+@pytest.mark.heavy
 def test_first_use_in_the_middle_of_a_trace():
     run("""
         import sys
@@ -82,6 +84,7 @@ def test_first_use_in_the_middle_of_a_trace():
     """)
 
 
+@pytest.mark.heavy
 def test_first_use_from_many_threads():
     run("""
         import sys, threading
@@ -101,6 +104,7 @@ def test_first_use_from_many_threads():
     """)
 
 
+@pytest.mark.heavy
 def test_first_use_keeps_functions_warm_if_jax_was_imported_first():
     run("""
         import jax

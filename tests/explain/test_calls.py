@@ -187,6 +187,7 @@ def test_safe_is_not_advised_where_it_would_follow_a_patch(monkeypatch):
     assert "patched at this one point" in finding.hint
 
 
+@pytest.mark.heavy
 def test_a_cut_between_opposite_eigenvalues_is_a_warning():
     report = jd.explain(lambda a: jd.linalg.truncated_eigh(a, 1)[0].sum())(np.diag([2.0, -2, 1]))
     assert [finding.kind for finding in report.findings] == ["split_cluster"]

@@ -110,6 +110,7 @@ def test_an_array_is_divided_by_a_scalar_as_the_compiler_does():
 
 
 @pytest.mark.parametrize("cast", [lambda mask: mask, lambda mask: mask.astype(float)])
+@pytest.mark.heavy
 def test_ignored_labels_under_a_boolean_mask(cast):
     def loss(logits, labels):
         each = optax.softmax_cross_entropy_with_integer_labels(logits, labels)

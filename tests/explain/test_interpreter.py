@@ -53,6 +53,7 @@ def control_flow(x):
 
 
 @pytest.mark.parametrize("fun", [arithmetic, integers_and_reductions, moves, control_flow])
+@pytest.mark.heavy
 def test_results_are_those_of_jax(fun):
     program = Program.of(jax.make_jaxpr(fun)(VALUES))
     results = interpreter.Interpreter(10**6).run(program, [VALUES])

@@ -34,6 +34,7 @@ ALSO_REPAIRABLE = ("sigmoid_by_hand", "square_of_root", "tied_singular_values")
 @pytest.mark.parametrize(
     "name", [pytest.param(n, marks=[pytest.mark.slow] * (n in SLOW)) for n in planted.CASES]
 )
+@pytest.mark.heavy
 def test_planted_fault(name):
     case = planted.CASES[name]
     report = jd.explain(case.fun)(*case.args)

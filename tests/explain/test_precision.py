@@ -62,6 +62,7 @@ def test_the_line_of_the_product_and_the_size_of_the_error():
         assert 'precision="highest"' in f.hint and "jaxdiff.safe" in f.hint
 
 
+@pytest.mark.heavy
 def test_the_line_of_the_product_that_makes_our_op_refuse():
     found = findings(built)
     assert [f.source for f in found] == ["a = x @ x.T"] * is_coarse()

@@ -154,6 +154,7 @@ def test_the_users_own_where_in_a_loop_is_no_rejected_step():
     assert finding.kind == "discarded_branch" and "solver" not in finding.message
 
 
+@pytest.mark.heavy
 def test_a_guard_in_a_field_that_stops_the_adjoint(without_safe):
     def field(y, t):
         return 1 - jnp.where(y > 0, jnp.sqrt(y), 0)

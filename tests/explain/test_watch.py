@@ -65,6 +65,7 @@ STEPS = {
 
 @pytest.mark.parametrize("name", STEPS)
 @pytest.mark.parametrize("lag", [None, 2])
+@pytest.mark.heavy
 def test_the_first_bad_step(name, lag):
     error = failure(jd.watch(STEPS[name](), lag=lag))
     (finding,) = error.report.findings

@@ -114,6 +114,7 @@ def marked_line(fun):
 
 @pytest.mark.parametrize("fun", WRONG, ids=lambda fun: fun.__name__)
 @pytest.mark.parametrize("dtype", ["float32", pytest.param("float64", marks=pytest.mark.slow)])
+@pytest.mark.heavy
 def test_a_wrong_gradient_is_followed_to_its_line(fun, dtype):
     point, kind, fields = WRONG[fun]
     x = np.array(point, dtype)

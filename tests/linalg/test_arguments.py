@@ -19,6 +19,7 @@ def call(name, a):
 
 
 @pytest.mark.parametrize("name", ["truncated_eigh", "truncated_svd", "qr", "matrix_function"])
+@pytest.mark.heavy
 def test_a_nan_spoils_its_own_matrix_and_zeros_spoil_nothing(name):
     a = np.stack([np.diag([3, 2, x]) for x in (np.nan, np.inf, 2, 0)] + [np.zeros((3, 3))])
 
@@ -31,6 +32,7 @@ def test_a_nan_spoils_its_own_matrix_and_zeros_spoil_nothing(name):
 
 
 @pytest.mark.parametrize("name", linalg.__all__)
+@pytest.mark.heavy
 def test_dtypes_and_batch_axes(name):
     for given, returned in (jnp.bfloat16, jnp.bfloat16), (jnp.int32, jnp.float32):
         a = jax.ShapeDtypeStruct((2, 0, 3, 3), given)

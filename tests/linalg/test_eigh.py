@@ -19,6 +19,7 @@ def whole_clusters(w, v):
 
 
 @pytest.mark.parametrize("dtype", [np.complex128, pytest.param(np.float32, marks=slow)])
+@pytest.mark.heavy
 def test_eigh_is_exact_for_whole_clusters(dtype):
     rng = np.random.default_rng(0)
     spectra = [-2, 1, 1, 3], [-2, 0, 0, 3], [-2, -1, 1, 3], [-2e9, 1e9, 1e9, 3e9]
@@ -74,6 +75,7 @@ def pivoted_cholesky(a, k):
     return np.stack(columns, axis=1)
 
 
+@pytest.mark.heavy
 def test_dominant_subspace_is_exact_entry_by_entry():
     rng, dtype = np.random.default_rng(2), np.complex128
     spectra = [[2, 2 + gap, 1, 1 + gap] for gap in GAPS] + [[2, -2, 0, 0], [1, 1, 0.5, -0.5]]
@@ -108,6 +110,7 @@ def test_order_and_signs_do_not_depend_on_rounding():
 
 
 @pytest.mark.parametrize("n", [3, 96])
+@pytest.mark.heavy
 def test_the_tolerance_covers_what_rounding_does_to_a_tie(n):
     bases = np.linalg.qr(np.random.default_rng(5).normal(size=(600 // n, n, n)))[0]
     a = bases * np.r_[0.3, np.ones(n - 1)] @ h(bases)

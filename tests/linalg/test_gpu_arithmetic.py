@@ -36,6 +36,7 @@ ROOT = 0.5**0.5
     ],
     ids=["polar", "qr", "sqrt"],
 )
+@pytest.mark.heavy
 def test_a_subnormal_value_is_zero(fun, degree, expected):
     gradient = quick_jit(jax.grad(lambda a: (fun(a) * WEIGHTS).sum()))
     for scale, a in SINGULAR:
@@ -49,6 +50,7 @@ def test_a_subnormal_value_is_zero(fun, degree, expected):
     assert np.isfinite(found).all()
 
 
+@pytest.mark.heavy
 def test_a_subnormal_gap_is_a_tie():
     def top(a):
         return linalg.eigh(a)[1][:, 2] @ WEIGHTS[0]

@@ -48,6 +48,7 @@ def ulps(dtype):
 
 
 @pytest.mark.parametrize("dtype", [np.complex128, pytest.param(np.float32, marks=slow)])
+@pytest.mark.heavy
 def test_every_gap_and_scale(dtype):
     curves = at_every_gap(dtype)
     curves += [[x * scale for x in each] for each in curves[::5] for scale in (1e-9, 1e9)]
@@ -62,6 +63,7 @@ def test_awkward_functions_at_every_gap(name):
     assert_matches(awkward, expected, at_every_gap(float), float, index, ulps=ulps(float))
 
 
+@pytest.mark.heavy
 def test_small_features_are_not_taken_for_noise():
     """A jump among the small eigenvalues, and a ripple on a constant curvature."""
 
@@ -99,6 +101,7 @@ def test_the_root_of_a_singular_matrix_is_exact_while_the_rank_stays():
     assert_matches(root, exact_root, curves, np.complex128)
 
 
+@pytest.mark.heavy
 def test_rounding_noise_is_never_taken_for_an_eigenvalue():
     """tr √(x xᵀ) = ‖x‖. Some of these have a row so small that noise could pass for its value."""
     x = np.random.default_rng(3).normal(size=(3000, 4, 1)).astype(np.float32)
@@ -190,6 +193,7 @@ def sine_over(r):
     ],
     ids=["cosine", "power", "cancelled"],
 )
+@pytest.mark.heavy
 def test_a_slope_that_jax_misses_at_zero_is_its_limit_or_refused(fun, slope):
     found = both_gradients(fun, np.diag(np.float32([0, 0, 2])))
     np.testing.assert_allclose(found, [slope / 2] * 2, rtol=1e-6)

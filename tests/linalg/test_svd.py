@@ -33,6 +33,7 @@ def whole_clusters(u, s, vh):
     ],
     ids=["tall", "truncated"],
 )
+@pytest.mark.heavy
 def test_svd_is_exact_for_whole_clusters(decompose, shape, dtype):
     rng = np.random.default_rng(0)
     spectra = [4, 2, 2, 1, 1], [4, 2, 2, 0, 0], [4, 3, 2, 1, 0]
@@ -54,6 +55,7 @@ def best(a):
 @pytest.mark.parametrize(
     ("shape", "dtype"), [((4, 5), np.complex128), pytest.param((6, 4), np.float32, marks=slow)]
 )
+@pytest.mark.heavy
 def test_low_rank(shape, dtype):
     rng = np.random.default_rng(1)
     spectra = [[2 + gap, 2, 1 + gap, 1] for gap in GAPS] + [[2, 1, 0, 0], [3, 2, 1, 0]]
@@ -83,6 +85,7 @@ def polar(a):
         pytest.param((3, 3), np.float32, marks=slow),
     ],
 )
+@pytest.mark.heavy
 def test_polar(shape, dtype):
     rng = np.random.default_rng(2)
     spectra = [[2, 1 + gap, 1] for gap in GAPS] + [[scale] * 3 for scale in (1, *SCALES)]

@@ -25,6 +25,7 @@ def second_derivatives(loss):
     return quick_jit(lambda *args: [f(g(loss))(0.0, *args) for f in MODES for g in MODES])
 
 
+@pytest.mark.heavy
 def test_a_function_of_tied_values_is_refused_and_spares_what_they_pad():
     """At the identity all cotangents of the logarithm's corner vanish, if the basis is the axes."""
 

@@ -42,6 +42,7 @@ STEPS = {
         pytest.param("function", jax.jacfwd, marks=slow),
     ],
 )
+@pytest.mark.heavy
 def test_second_order_at_a_tie_inside_scan(name, inner):
     step, exact_step = STEPS[name]
     a, d, c = curve(np.random.default_rng(0), [2, 2, -1], float)

@@ -70,6 +70,7 @@ def sharded(w, xs, masks):
 
 
 @pytest.mark.parametrize("batched", [scanned, vmapped, sharded])
+@pytest.mark.heavy
 def test_an_empty_batch_member_leaves_shared_parameters_alone(batched):
     def both(f):
         return jax.jit(lambda w, *a: (jax.grad(f)(w, *a), jax.jacrev(jax.grad(f))(w, *a)))

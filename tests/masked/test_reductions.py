@@ -124,6 +124,7 @@ def test_variance_of_large_integers():
 
 
 @pytest.mark.parametrize("length", [5, 40_000])
+@pytest.mark.heavy
 def test_nan_that_counts_gives_nan(length):
     x = np.ones((3, length), np.float32)
     x[1] = -INF
@@ -155,6 +156,7 @@ def test_infinite_means():
     [(np.float32, [1e-36, 1e-25, 1e-18, 1e18, 1e25, 1e38]), (np.float64, [1e-305, 1e-150, 5e307])],
 )
 @pytest.mark.parametrize("length", [200, 66_000], ids=["apart", "in one pass"])
+@pytest.mark.heavy
 def test_extreme_scales(dtype, scales, length):
     rng = np.random.default_rng(4)
     mask = rng.random(length) < 0.8

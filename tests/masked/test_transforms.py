@@ -93,6 +93,7 @@ def test_gradient_inside(total, gradients):
     assert_close(jit_once(jax.grad(total))(X, MASK), gradients)
 
 
+@pytest.mark.heavy
 def test_shard_map_with_shared_data_and_split_masks():
     def total(x, masks):
         def local(x, mask):

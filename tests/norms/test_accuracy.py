@@ -38,6 +38,7 @@ def cases(dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("p", [1, 1.0625, 1.5, 2, 3, 4.5, 100, np.inf])
+@pytest.mark.heavy
 def test_norm_and_normalize(dtype, p):
     g = np.array([0.5, -1, 0.25, 2]) * (1 - 0.5j if dtype.kind == "c" else 1)
     g = g.astype(dtype)
@@ -103,6 +104,7 @@ SUBNORMAL = {
 
 @pytest.mark.parametrize("name", SUBNORMAL)
 @pytest.mark.parametrize("unit", [np.float32(1), np.complex64(1 - 1j)], ids=["real", "complex"])
+@pytest.mark.heavy
 def test_a_subnormal_vector_is_zero_on_every_device(name, unit):
     op, expected = SUBNORMAL[name]
 
@@ -123,6 +125,7 @@ def test_squares_that_underflow_alone_but_not_together():
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("p", [2, np.inf])
+@pytest.mark.heavy
 def test_clip_norm(dtype, p):
     info = jnp.finfo(dtype)
     g = np.array([0.5, -1, 0.25, 2]).astype(dtype)
@@ -148,6 +151,7 @@ def test_clip_norm(dtype, p):
 
 @pytest.mark.parametrize("p", [2, np.inf])
 @pytest.mark.parametrize("dtype", [np.dtype("f4"), np.dtype("c8")], ids=str)
+@pytest.mark.heavy
 def test_each_row_has_its_own_scale(dtype, p):
     x = cases(dtype)
     expected = [oracle.normalize(row, p) for row in exact(x)]
@@ -161,6 +165,7 @@ def test_each_row_has_its_own_scale(dtype, p):
 @pytest.mark.parametrize(
     "entries", [np.float32([3, -4]), np.complex64([3 + 1j, -4j])], ids=["real", "complex"]
 )
+@pytest.mark.heavy
 def test_constants_that_xla_folds(entries, scale, p):
     x = jnp.asarray(entries) * scale
     y, gradient = jax.jit(lambda: (jd.normalize(x, p), jax.grad(jd.norm)(x, p)))()
@@ -183,6 +188,7 @@ def test_long_sums(dtype, p):
 @pytest.mark.parametrize(
     ("shape", "axis"), [((70_001,), None), ((33, 40, 50), (1, 2)), ((2, 4096), 1), ((5000, 2), 0)]
 )
+@pytest.mark.heavy
 def test_ties_and_nan_anywhere_in_a_long_vector(dtype, shape, axis):
     rng = np.random.default_rng(0)
     x = rng.uniform(-1, 1, shape).astype(dtype)
@@ -202,6 +208,7 @@ def test_ties_and_nan_anywhere_in_a_long_vector(dtype, shape, axis):
 
 @pytest.mark.parametrize("dtype", ["f4", "c16"])
 @pytest.mark.parametrize("p", [1, 1.5, 2, 7, np.inf])
+@pytest.mark.heavy
 def test_nan_and_inf(p, dtype):
     x = np.ones((3, 5000), dtype)
     x[0, 7], x[1, 9], x[2, 7], x[2, 9] = np.nan, -np.inf, np.nan, np.inf

@@ -13,6 +13,7 @@ import jaxdiff as jd
 
 
 @given(st.data(), st.sampled_from([1, 2, 3, np.inf]), st.booleans())
+@pytest.mark.heavy
 def test_shapes_axes_and_masks(data, p, keepdims):
     shape = data.draw(hnp.array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=3))
     axis = data.draw(st.none() | hnp.valid_tuple_axes(len(shape)))
@@ -48,6 +49,7 @@ Pair = collections.namedtuple("Pair", ["a", "b"])
 
 
 @pytest.mark.parametrize("p", [1, 2, 3, np.inf])
+@pytest.mark.heavy
 def test_a_pytree_is_one_long_vector(p):
     tree = {
         "half": np.array([[1, -5]], np.float16),
@@ -85,6 +87,7 @@ def test_pytree_masks_and_empty_pytrees():
 @pytest.mark.parametrize(
     "x", [-3, 3.0, 3j, True, np.int8([-128]), np.uint8([3]), np.int32([3]), np.int64([3])], ids=repr
 )
+@pytest.mark.heavy
 def test_integers_and_scalars_promote_as_in_jax_numpy(x, x64):
     with jax.enable_x64(x64):
         with jax.numpy_dtype_promotion("standard"):

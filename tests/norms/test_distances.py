@@ -20,6 +20,7 @@ def pairwise(x, y, weights):
 @pytest.mark.parametrize(("n", "m", "d"), [(5, 4, 3), (301, 150, 37), (901, 400, 3)])
 @pytest.mark.parametrize(("scale", "offset"), [(1e-3, 1e3), (1e-25, 0), (1e25, 0)])
 @pytest.mark.parametrize("gap", [0, 0.3, 1e-5])
+@pytest.mark.heavy
 def test_cdist_of_close_coincident_and_extreme_points(n, m, d, scale, offset, gap):
     rng = np.random.default_rng(0)
     x, y = ((offset + scale * rng.normal(size=(2, k, d))).astype("f4") for k in (n, m))
@@ -49,6 +50,7 @@ def test_cdist_of_many_points_on_different_scales():
 
 
 @pytest.mark.parametrize(("n", "m", "d"), [(2, 3, 40_000), (1, 200_000, 2), (50_000, 2, 40)])
+@pytest.mark.heavy
 def test_cdist_keeps_its_digits_along_a_long_axis(n, m, d):
     rng = np.random.default_rng(0)
     x, y = (
@@ -101,6 +103,7 @@ def test_curvature_of_many_coincident_points_is_refused_and_safe_finds_it():
     assert_allclose(product(jd.safe(loss)), expected)
 
 
+@pytest.mark.heavy
 def test_cdist_in_blocks_in_forward_mode_and_at_second_order():
     rng = np.random.default_rng(0)
     x, y, v = rng.normal(size=(3, 200, 32))
@@ -127,6 +130,7 @@ def test_cdist_of_points_that_were_just_scaled(n):
     assert_array_equal(gradient, 0)
 
 
+@pytest.mark.heavy
 def test_cdist_never_holds_all_the_differences():
     points = jax.ShapeDtypeStruct((4000, 64), "f4")
     step = jax.jit(jax.value_and_grad(lambda x, y: jnp.sin(jd.cdist(x, y)).sum(), (0, 1)))

@@ -106,6 +106,7 @@ def test_every_derivative_of_normalize_is_zero_at_the_zero_vector(p):
         assert (result == 0).all()
 
 
+@pytest.mark.heavy
 def test_hessians_at_zero_entries_and_extreme_scales():
     assert_allclose(jax.hessian(jd.squared_norm)(jnp.zeros(2)), 2 * np.eye(2))
     assert_allclose(jax.hessian(jd.norm)(jnp.array([0.0, 2])), [[0.5, 0], [0, 0]])
@@ -170,6 +171,7 @@ def test_shard_map(cpus):
     assert_allclose(slope, np.vdot(expected, x))
 
 
+@pytest.mark.heavy
 def test_shard_map_with_a_replicated_operand(cpus):
     def local(w, z):
         return jd.clip_norm(w, z[0]) + jd.normalize((z, w))[1] * jd.norm((z, w), 3)
@@ -182,6 +184,7 @@ def test_shard_map_with_a_replicated_operand(cpus):
         assert_allclose(jax.jit(mode(lambda w: mapped(w, z).sum()))(w), expected)
 
 
+@pytest.mark.heavy
 def test_cdist_of_split_points(cpus):
     x = np.random.default_rng(0).normal(size=(200, 32))
     step = jax.value_and_grad(lambda x: jd.cdist(x, x).sum())

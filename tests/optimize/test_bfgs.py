@@ -65,6 +65,7 @@ def textbook_update(method, h, s, y):
 
 
 @pytest.mark.parametrize("method", ["bfgs", "ssbfgs", "ssbroyden"])
+@pytest.mark.heavy
 def test_each_update_is_the_textbook_one(method):
     x, state = run(bfgs(method), rosenbrock, START, 1)
     for _ in range(12):

@@ -123,6 +123,7 @@ def test_a_sweep_over_units(name, optimizer, dtype, least):
     assert successes >= least
 
 
+@pytest.mark.heavy
 def test_a_weak_entry_and_a_large_mean_in_float32():
     @jax.jit
     def solve(weak):

@@ -224,6 +224,7 @@ def test_an_entry_that_fades_and_then_grows_again():
 
 
 @pytest.mark.parametrize("mode", [jax.jacfwd, jax.jacrev])
+@pytest.mark.heavy
 def test_boundary_values_held_in_init(mode):
     def solve(u, source):
         return fixed_point(lambda u: u.at[1:3].set((u[:2] + u[2:]) / 2 + source), u).value
@@ -245,6 +246,7 @@ def test_a_solution_that_depends_on_the_path_has_no_derivative():
 
 
 @pytest.mark.parametrize("power", [1, 2])
+@pytest.mark.heavy
 def test_an_entry_that_moved_only_on_the_way_is_no_boundary_value(power):
     def total(b):
         def step(u):
@@ -271,6 +273,7 @@ def test_leaves_of_different_scales_and_dtypes():
 
 
 @pytest.mark.parametrize("mode", [jax.jacfwd, jax.jacrev])
+@pytest.mark.heavy
 def test_non_normal_jacobian(mode):
     a = 0.8 * np.eye(8) + 3 * np.eye(8, k=1)
     jacobian = jax.jit(mode(lambda b: fixed_point(lambda x: a @ x + b, jnp.zeros(8)).value))
@@ -294,6 +297,7 @@ def test_map_that_is_not_holomorphic():
     assert_allclose(derivatives(implicit), derivatives(exact), 1e-11)
 
 
+@pytest.mark.heavy
 def test_finite_differences():
     def solve(w, b):
         return fixed_point(lambda x: jnp.tanh(w @ jd.normalize(x) + b), jnp.ones(2)).value
@@ -304,6 +308,7 @@ def test_finite_differences():
 
 @pytest.mark.parametrize("inner", [jax.jacfwd, jax.jacrev])
 @pytest.mark.parametrize("outer", [jax.jacfwd, jax.jacrev])
+@pytest.mark.heavy
 def test_second_order_inside_scan(inner, outer):
     def fourth_root(a):
         return lax.scan(lambda x, _: (root(x), None), a, length=2)[0]
@@ -314,6 +319,7 @@ def test_second_order_inside_scan(inner, outer):
 
 
 @pytest.mark.parametrize("mode", [jax.jacfwd, jax.jacrev])
+@pytest.mark.heavy
 def test_one_failure_under_vmap(mode):
     assert_allclose(
         jax.jit(jax.vmap(mode(root)))(jnp.array([4, -1, np.nan])), [0.25, *[np.nan] * 2]
@@ -413,6 +419,7 @@ def test_lowers_for_cuda():
     assert "callback" not in exported(jnp.ones(4)).mlir_module()
 
 
+@pytest.mark.heavy
 def test_placement(device):
     a = jax.device_put(jnp.asarray(4.0), device)
     results = jd.jit(jax.value_and_grad(root), device=device)(a)
@@ -421,6 +428,7 @@ def test_placement(device):
 
 
 @pytest.mark.parametrize("kind", ["auto", "explicit", "manual"])
+@pytest.mark.heavy
 def test_sharded(kind):
     axis_type = AxisType.Auto if kind == "auto" else AxisType.Explicit
     mesh = jax.make_mesh((4,), ("i",), (axis_type,), devices=jax.devices("cpu"))

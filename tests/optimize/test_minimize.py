@@ -92,6 +92,7 @@ def test_a_hundred_starts_under_vmap_in_float32(loss, starts, minimum):
     assert_allclose(result.params, minimum, atol=2e-3)
 
 
+@pytest.mark.heavy
 def test_each_member_of_a_batch_has_its_own_status():
     starts = jnp.array([[1.0, 1], [np.nan, 0], [-1.2, 1], [1.001, 1]])
     result = jd.jit(jax.vmap(lambda x: minimize(rosenbrock, x, max_steps=15)))(starts)
@@ -107,6 +108,7 @@ def test_each_member_of_a_batch_has_its_own_status():
 
 
 @pytest.mark.parametrize("scale", [1e-30, 1e-12, 1e6])
+@pytest.mark.heavy
 def test_the_units_of_the_loss_fake_no_success(scale):
     result = minimize(rosenbrock, START, args=(scale,))
     assert result.success
@@ -223,6 +225,7 @@ def test_a_warm_up_from_rest_is_no_stall():
 
 
 @pytest.mark.parametrize("shift", [-1.0, 0.0], ids=["value", "gradient"])
+@pytest.mark.heavy
 def test_a_non_finite_start(shift):
     result = minimize(lambda x, shift: jnp.sqrt(x + shift), 0.0, args=(shift,))
     assert (result.status, result.steps, result.params) == (Status.NON_FINITE_START, 0, 0)

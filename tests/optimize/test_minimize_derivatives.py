@@ -36,6 +36,7 @@ def both_modes(fun, argnums=0):
     return jax.jit(lambda *args: [mode(fun, argnums)(*args) for mode in MODES])
 
 
+@pytest.mark.heavy
 def test_ridge_regression_under_vmap():
     penalties = jnp.array([0.1, 30, -100, np.nan])  # The last two have no minimum.
     found = jax.jit(jax.vmap(both_modes(ridge, (0, 1)), (None, 0)))(Y, penalties)

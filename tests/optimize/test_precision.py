@@ -50,6 +50,7 @@ SOLVERS = {"fixed_point": (layer, exact_layer), "minimize": (fit, exact_fit)}
 
 
 @pytest.mark.parametrize("name", SOLVERS)
+@pytest.mark.heavy
 def test_values(name):
     solve, exact = SOLVERS[name]
     result = solve(jnp.matmul, ONE)

@@ -457,6 +457,7 @@ CLEAN = {
 
 
 @pytest.mark.parametrize("name", CLEAN)
+@pytest.mark.heavy
 def test_no_false_alarm(name):
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         assert jd.check_placement(CLEAN[name])(jnp.ones(4)).findings == ()
@@ -550,6 +551,7 @@ def test_threads():
     assert results == {i: [i % 2 == 0] * 5 for i in range(4)}
 
 
+@pytest.mark.heavy
 def test_checking_leaks():
     op = jax.custom_vjp(lambda x: x * literal())
     op.defvjp(lambda x: (op(x), None), lambda _, g: (g * literal(),))

@@ -460,6 +460,7 @@ def test_error_pickles():
     assert (twin.report, str(twin)) == (caught.value.report, str(caught.value))
 
 
+@pytest.mark.heavy
 def test_decorating_starts_no_backend():
     code = (
         "import sys, jax, jaxdiff\n"

@@ -25,6 +25,7 @@ def marks(found):
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in COSTLY)) for name in PIECES]
 )
+@pytest.mark.heavy
 def test_pieces(name):
     piece, kinds = PIECES[name]
     for mode, kind in zip(MODES, kinds, strict=True):

@@ -45,6 +45,7 @@ CONTEXTS = {
 
 
 @pytest.mark.parametrize("context", CONTEXTS)
+@pytest.mark.heavy
 def test_every_mode_and_pairing_uses_the_rule(context):
     ours, plain = (lambda x, f=f: jnp.sum(CONTEXTS[context](f)(x) ** 2) for f in (sine, jnp.sin))
     x = jnp.asarray(X)

@@ -67,6 +67,7 @@ LINEAR = {
 
 
 @pytest.mark.parametrize("name", NOT_LINEAR)
+@pytest.mark.heavy
 def test_a_nonlinear_rule_runs_in_reverse_mode_and_is_refused_in_forward_mode(name):
     f = with_backward(NOT_LINEAR[name])
     expected = NOT_LINEAR[name](jnp.asarray(G), jnp.asarray(X), None)
@@ -77,6 +78,7 @@ def test_a_nonlinear_rule_runs_in_reverse_mode_and_is_refused_in_forward_mode(na
 
 
 @pytest.mark.parametrize("name", LINEAR)
+@pytest.mark.heavy
 def test_forward_mode_is_the_transpose_of_a_linear_rule(name):
     f = with_backward(LINEAR[name])
     rows = [LINEAR[name](g, jnp.asarray(X), jnp.zeros(3)) for g in jnp.eye(3)]
@@ -91,6 +93,7 @@ def pulled_back_through(fun):
 
 
 @pytest.mark.parametrize("name", ["eigh", "svd", "qr"])
+@pytest.mark.heavy
 def test_a_rule_may_pull_its_cotangent_back_through_a_decomposition(name):
     def squares(library, a):
         return getattr(library.linalg, name)((a + a.T) / 2)[1] ** 2

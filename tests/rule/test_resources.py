@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax import lax
 from numpy.testing import assert_allclose
 
@@ -45,6 +46,7 @@ def test_eager_calls_compile_once_per_shape(caplog):
     assert compilations(three) == compilations(five) == 0
 
 
+@pytest.mark.heavy
 def test_memory_is_flat_over_a_thousand_calls():
     f, x = scaled_sine(2.0), jnp.ones(3)
 

@@ -49,7 +49,9 @@ def in_turns():
         yield pytest.param(dtype, *case.values, marks=case.marks)
 
 
-@pytest.mark.parametrize(("dtype", "key"), list(in_turns()))
+# Sorted, since each change of dtype empties JAX's caches.
+@pytest.mark.parametrize(("dtype", "key"), sorted(in_turns(), key=lambda case: case.values[0]))
+@pytest.mark.heavy
 def test_safe_gives_the_derivatives(key, dtype):
     case = case_of(key)
     results = computed(case, case.point, repaired, dtype)

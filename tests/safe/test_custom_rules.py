@@ -157,6 +157,7 @@ def test_a_dead_matrix_adds_nothing_through_our_decompositions_and_solvers(name)
     np.testing.assert_allclose(slope, (above - below) / 2e-6, rtol=1e-7, equal_nan=False)
 
 
+@pytest.mark.heavy
 def test_a_solver_keeps_both_sides_of_a_select_on_a_boolean_that_it_closes_over():
     def last(x):
         def solve(_, b):

@@ -103,6 +103,7 @@ QUICK = {"where", "maximum", "relu", "max", "slice", "set", "mask product", "con
 @pytest.mark.parametrize(
     "name", [pytest.param(n, marks=[] if n in QUICK else pytest.mark.slow) for n in ROOT_DROPPED]
 )
+@pytest.mark.heavy
 def test_a_discarded_singularity_adds_nothing(name):
     fun, reference = ROOT_DROPPED[name]
     # The square makes every entry's curvature depend on the others' tangents.
@@ -209,6 +210,7 @@ CLOSED_FORMS = {
 
 
 @pytest.mark.parametrize("name", CLOSED_FORMS)
+@pytest.mark.heavy
 def test_closed_forms(name, device):
     fun, args, expected = CLOSED_FORMS[name]
     args = jd.to_device([np.array(a) for a in args], device)

@@ -223,6 +223,7 @@ QUICK = {"float weights", "xlogy", "by matrices", "logistic bounds", "sigmoid", 
 @pytest.mark.parametrize(
     "name", [pytest.param(n, marks=[] if n in QUICK else pytest.mark.slow) for n in CASES]
 )
+@pytest.mark.heavy
 def test_what_stays_put_adds_nothing(name):
     fun, reference, x, data = CASES[name]
     assert_repaired(lambda *a: fun(*a) ** 2, lambda *a: reference(*a) ** 2, x, data, fails=False)

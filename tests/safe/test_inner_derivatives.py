@@ -64,6 +64,7 @@ RULES = {
 
 
 @pytest.mark.parametrize("name", RULES)
+@pytest.mark.heavy
 def test_a_limit_is_taken_before_the_rule_differentiates(name):
     slope = jax.grad(jd.safe(RULES[name]))
     np.testing.assert_allclose(jax.jit(jax.value_and_grad(slope))(0.0), [1 / 2, 1 / 3])
@@ -86,6 +87,7 @@ def test_a_rule_that_plain_jax_has_traced_before_and_traces_after():
     assert [jax.grad(f)(zero) for f in (held, jd.safe(held), held)] == [0, 0.5, 0]
 
 
+@pytest.mark.heavy
 def test_a_kink_that_leaves_a_rule_has_no_known_curvature():
     length = jax.custom_jvp(lambda v: jnp.linalg.norm(v))
     length.defjvp(lambda xs, ts: jax.jvp(jnp.linalg.norm, xs, ts))

@@ -194,6 +194,7 @@ def test_it_exports_with_a_symbolic_length():
     np.testing.assert_array_equal(jax.export.export(fun)(shape).call(X), SLOPE)
 
 
+@pytest.mark.heavy
 def test_no_tracer_leaks():
     with jax.checking_leaks():
         fun = jd.safe(lambda x: loss(lax.map(lambda a: jax.nn.relu(a) ** 0.5, x)))
@@ -211,6 +212,7 @@ def test_a_numpy_array_inside_is_still_reported():
     assert ["loss(x * X)" in finding.source for finding in report.findings] == [True]
 
 
+@pytest.mark.heavy
 def test_the_program_grows_in_proportion():
     def chain(x, links):
         for _ in range(links):

@@ -53,6 +53,7 @@ QUICK = {"norm", "std", "hypot", "weighted", "norm of norms", "moved", "scan"}
 @pytest.mark.parametrize(
     "name", [pytest.param(n, marks=[] if n in QUICK else pytest.mark.slow) for n in ROOTS]
 )
+@pytest.mark.heavy
 def test_a_root_is_flat_at_zero_and_its_square_is_not(name):
     root, hessian = ROOTS[name]
     safe, square = jd.safe(root), jd.safe(lambda x: root(x) ** 2)

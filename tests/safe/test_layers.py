@@ -62,6 +62,7 @@ def check(program, discard, keep, poison, seed=0, fails=True):
 @pytest.mark.parametrize(
     "name", [pytest.param(n, marks=[] if n in QUICK else pytest.mark.slow) for n in LAYERS]
 )
+@pytest.mark.heavy
 def test_poisoned_rows_add_nothing(name):
     keep = np.array([True, False, True, True, False])
     check([name], "where", keep, [[np.nan] * WIDTH, [np.inf, 0, -np.inf]])

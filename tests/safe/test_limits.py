@@ -83,6 +83,7 @@ SPELLINGS = {
 
 
 @pytest.mark.parametrize("name", SPELLINGS)
+@pytest.mark.heavy
 def test_a_guard_in_any_spelling(name):
     assert_like(SPELLINGS[name], series, [0.0, 0.5])
 
@@ -102,11 +103,13 @@ TRANSFORMS = {
 
 @pytest.mark.parametrize("name", TRANSFORMS)
 @pytest.mark.parametrize("fun, reference", [(guarded, series), (sinc, sinc_series)])
+@pytest.mark.heavy
 def test_within_a_transformation(name, fun, reference):
     assert_like(TRANSFORMS[name](fun), TRANSFORMS[name](reference), ROWS)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.heavy
 def test_every_pairing_of_modes(dtype):
     fun = jd.safe(lambda v: sinc(v) * guarded(v[0]))
     modes = list(itertools.product((jax.jacfwd, jax.jacrev), repeat=2))
@@ -122,6 +125,7 @@ def test_half_precision(dtype):
     assert slope.dtype == dtype and slope == 0.5
 
 
+@pytest.mark.heavy
 def test_without_jit_and_under_an_outer_vmap():
     np.testing.assert_allclose(jax.hessian(jd.safe(sinc))(ZERO), -np.eye(3) / 3)
     found = jax.vmap(jax.hessian(jd.safe(sinc)))(ROWS)
@@ -189,8 +193,19 @@ FUNCTIONS_OF_A_NORM = {
 
 
 @pytest.mark.parametrize("name", FUNCTIONS_OF_A_NORM)
+@pytest.mark.heavy
 def test_a_smooth_function_of_a_norm(name):
     assert_like(*FUNCTIONS_OF_A_NORM[name], ROWS)
+
+
+@pytest.mark.parametrize(
+    "number, dtype, left", [(3, "bool", 1), (2.5, "int32", 2), (257.0, "bfloat16", 256)]
+)
+def test_a_constant_is_what_its_cast_leaves(number, dtype, left):
+    def fun(v):
+        return jnp.cos(jnp.full(1, number).astype(dtype).astype(float) * norm(v))
+
+    assert_like(fun, lambda v: -(left**2) * (v @ v) / 2, ZERO)
 
 
 @pytest.mark.parametrize(
@@ -235,6 +250,7 @@ def test_the_sign_of_a_complex_number(fun, reference):
     ],
     ids=["range", "shifted", "indexed", "both edges", "Dirichlet"],
 )
+@pytest.mark.heavy
 def test_points_that_several_steps_share(fun, reference, x):
     assert_like(fun, reference, x)
 
@@ -247,6 +263,7 @@ def test_points_that_several_steps_share(fun, reference, x):
         (lambda x: jnp.sqrt(jnp.maximum(x * x, 1e-5)) ** 2, 1e-3),
     ],
 )
+@pytest.mark.heavy
 def test_what_is_only_near_a_point_keeps_its_derivative(fun, x):
     np.testing.assert_allclose(jax.grad(jd.safe(fun))(x), jax.grad(fun)(x), 1e-5, equal_nan=False)
 
@@ -267,6 +284,7 @@ def test_an_infinite_exponent_is_no_singular_point():
 
 
 @pytest.mark.parametrize("spec", [jax.P("i"), jax.P(None, "i"), "shard_map"])
+@pytest.mark.heavy
 def test_on_shards(spec, cpus):
     def loss(v):
         total = (unit(v) * sine(v)).sum() + OUT_OF_REACH["a zero upstream"][0](v + 1).sum()
@@ -356,6 +374,7 @@ SIGNS = np.array([1.0, -1])
 
 
 @pytest.mark.parametrize("name", OUT_OF_REACH)
+@pytest.mark.heavy
 def test_what_is_out_of_reach_is_never_a_wrong_number(name):
     fun, reference, x = OUT_OF_REACH[name]
     found = both(jd.safe(lambda x: fun(x).sum()), x)
@@ -370,6 +389,7 @@ def test_what_is_out_of_reach_is_never_a_wrong_number(name):
         (lambda x: jnp.cos(norm(jnp.stack([x, 0]))), [0, -1, 0, 1, 0, -1]),
     ],
 )
+@pytest.mark.heavy
 def test_orders_beyond_the_series_are_nan(fun, slopes):
     def along(f):
         return lambda x: jax.jvp(f, (x,), (1.0,))[1]
@@ -402,6 +422,7 @@ def test_a_real_jump_keeps_the_derivative_of_its_branch(fun):
     assert jax.grad(jd.safe(fun))(0.0) == 0
 
 
+@pytest.mark.heavy
 def test_a_direction_that_is_gathered_stays_repaired():
     def forces(x, diagonal):
         v = (x[:, None] - x[None] + diagonal).reshape(-1, 3)
@@ -427,6 +448,7 @@ def test_a_true_kink_keeps_its_gradient_of_zero():
         (lambda x: (jnp.exp(x[0]) - jnp.exp(x[1])) / (x[0] - x[1]), np.zeros(2), 1, [0.5, 0.5]),
     ],
 )
+@pytest.mark.heavy
 def test_values_are_repaired_only_on_request(fun, x, value, slope):
     repaired = jd.safe(fun, values=True)
     assert repaired(x) == jax.jit(repaired)(x) == value
@@ -460,6 +482,7 @@ def test_a_program_without_a_singular_point_gets_no_step():
     assert steps(jd.safe(loss)) <= steps(loss)
 
 
+@pytest.mark.heavy
 def test_a_scan_does_not_store_the_terms_of_its_series():
     def loss(xs):
         def step(h, x):

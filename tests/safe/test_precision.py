@@ -94,6 +94,7 @@ PRODUCTS = {
 @pytest.mark.parametrize(
     "name", [pytest.param(x, marks=[slow] if i > 1 else []) for i, x in enumerate(PRODUCTS)]
 )
+@pytest.mark.heavy
 def test_products_before_and_after_a_tie(name):
     product = PRODUCTS[name]
     assert_right(lambda x: read(product(lowest(product(x)))))

@@ -123,6 +123,7 @@ def cases(names, quick=QUICK):
 
 
 @pytest.mark.parametrize("name", cases(WRAPPERS))
+@pytest.mark.heavy
 def test_a_guard_inside_is_repaired(name):
     wrap = WRAPPERS[name]
     if name == "optimize_remat":  # It has no second derivative.
@@ -276,6 +277,7 @@ CLOSURES = {
 
 @pytest.mark.parametrize("make", [stretch_jvp, stretch_vjp, stretch_gradient])
 @pytest.mark.parametrize("name", cases(CLOSURES, {"computed", "vmap"}))
+@pytest.mark.heavy
 def test_a_rule_may_close_over_what_the_function_computed(make, name):
     if name == "vmap" and make is not stretch_jvp:
         make = stretch_by_residual  # JAX runs a backward rule after the `vmap` has returned.

@@ -60,6 +60,7 @@ def expected():
     ],
     ids=["automatic", "explicit", "inside shard_map", "around shard_map", "across shard_map"],
 )
+@pytest.mark.heavy
 def test_gradients_are_those_of_one_device_and_stay_split(axis_type, make, cpus, expected):
     mesh = jax.make_mesh((4,), ("rows",), (axis_type,), devices=cpus)
     split = NamedSharding(mesh, P("rows"))

@@ -64,6 +64,7 @@ def ways(*names):
 
 
 @pytest.mark.parametrize("way", ways(*WAYS))
+@pytest.mark.heavy
 def test_a_tie(way):
     assert_right(lambda x: way(of_span, x))
 
@@ -95,6 +96,7 @@ def test_a_vector_of_the_tie_has_no_gradient(way):
     assert np.isnan(slope(np.float32(X))).any()
 
 
+@pytest.mark.heavy
 def test_a_fixed_point_that_lies_at_a_guard():
     def root(p):
         return jd.optimize.fixed_point(lambda y: 1 + p - exprel(y), 0.0).value
@@ -118,6 +120,7 @@ def test_a_kink_that_leaves_a_solver_has_no_known_curvature():
     assert np.isnan(jax.jit(jax.hessian(loss))(np.zeros(2, np.float32))[0, 0])
 
 
+@pytest.mark.heavy
 def test_a_solvers_gradient_inside_the_loss_keeps_its_value():
     slope = jax.grad(lambda x: fixed_point(exprel, x))
     assert jax.jit(jd.safe(slope))(ZERO) == 0

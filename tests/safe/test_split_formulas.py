@@ -52,6 +52,7 @@ def slopes(fun):
 
 @pytest.mark.parametrize("within", WITHIN)
 @pytest.mark.parametrize("split", SPLITS)
+@pytest.mark.heavy
 def test_kinks_cancel(split, within):
     gradient, hessian = slopes(lambda x: SPLITS[split](WITHIN[within], x))
     p = 1 / (1 + np.exp(-X))

@@ -43,6 +43,7 @@ def test_an_attention_block():
 
 
 @pytest.mark.parametrize("masked", ["inside", "afterwards"])
+@pytest.mark.heavy
 def test_a_recurrent_cell(masked):
     xs = RNG.normal(size=(2, 4, 3))
     real = np.arange(4) < np.array([[4], [2]])

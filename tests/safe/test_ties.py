@@ -125,6 +125,7 @@ def test_a_function_of_a_matrix(decompose, modes, dtype):
         (jd.linalg.eigh, "fr", np.float64),
     ),
 )
+@pytest.mark.heavy
 def test_the_hessian_of_a_symmetric_function(decompose, modes, dtype):
     def loss(a):
         w = decompose(a)[0]
@@ -322,6 +323,7 @@ def test_a_gap_within_the_noise_stays_one_for_a_steep_loss():
     np.testing.assert_allclose(jax.jit(jax.grad(jd.safe(loss)))(np.float32(0)), -np.tanh(0.5), 1e-5)
 
 
+@pytest.mark.heavy
 def test_values_that_come_from_the_vectors_are_refused_in_any_basis():
     def polar(t):
         f = jnp.eye(3).at[0, 1].set(t)
@@ -338,6 +340,7 @@ def test_a_badly_scaled_matrix_is_not_singular():
     np.testing.assert_allclose(found, np.linalg.det(a) * np.linalg.inv(a).T, 1e-3)
 
 
+@pytest.mark.heavy
 def test_a_matrix_beside_a_tied_or_a_dead_one_keeps_every_order():
     def curvature(loss, a, change):
         return jax.jvp(jax.grad(loss), (a,), (change,))[1]
@@ -418,6 +421,7 @@ def test_the_third_derivative_of_a_singular_determinant_is_nan():
     assert_refused(jnp.linalg.det, "ffr", [np.diag([0.0, 0, 0, 1])])
 
 
+@pytest.mark.heavy
 def test_a_limit_in_a_loop_after_a_tie():
     def exprel(x):
         return jnp.where(x == 0, 1, jnp.expm1(x) / jnp.where(x == 0, 1, x))

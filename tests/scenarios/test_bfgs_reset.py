@@ -36,6 +36,7 @@ def form(tree):
     return jax.tree.map(lambda x: (x.shape, x.dtype, x.devices()), tree)
 
 
+@pytest.mark.heavy
 def test_a_reset_keeps_device_dtype_and_structure_and_the_run_converges(device):
     params, no, yes = jd.to_device((START, np.False_, np.True_), device)
     state = jd.optimize.bfgs().init(params)
@@ -83,6 +84,7 @@ def test_a_matrix_on_the_default_device_would_be_caught(device):
         jd.jit(step, device=device)(params, state, no)
 
 
+@pytest.mark.heavy
 def test_minimize_stays_on_the_device(device):
     result = jd.optimize.minimize(loss, jd.to_device(START, device))
     assert result.success

@@ -34,6 +34,7 @@ def line_of(function, text):
     ],
     ids=["max_abs", "normalized", "sum"],
 )
+@pytest.mark.heavy
 def test_values_and_gradients(loss, value, slope, dtype, device):
     step = jd.jit(jax.value_and_grad(lambda *args: loss(contract(*args))), device=device)
     result, gradient = step(*jd.to_device(tensors(dtype), device))

@@ -60,6 +60,7 @@ def test_derivatives_follow_the_rule_and_leak_no_tracer(arguments, device):
 @pytest.mark.parametrize(
     ("mode", "asked"), [("jvp", "forward"), ("hessian", "forward-over-reverse")]
 )
+@pytest.mark.heavy
 def test_the_plan_lists_k_once_and_before_its_callers(arguments, mode, asked):
     with jax.checking_leaks():
         plan = jd.plan(program()[0], mode=mode)(*arguments)
@@ -76,6 +77,7 @@ def census():
     return len(gc.get_objects()), len(jax.live_arrays())
 
 
+@pytest.mark.heavy
 def test_memory_is_flat_over_a_thousand_calls(arguments):
     (f, _), (x, keys) = program(), arguments
     jitted = jax.jit(f)

@@ -50,6 +50,7 @@ def test_dropped_scores_add_nothing_to_a_shared_parameter(device):
     np.testing.assert_allclose([value, gradient], [2 * np.log(12), np.log(12) + 2], rtol=1e-14)
 
 
+@pytest.mark.heavy
 def test_doctor_names_mismatched_builds_and_catches_wrong_results(tmp_path):
     install = Sandbox(tmp_path)
     install.package("jax-cuda12-plugin", "0.9.0")

@@ -72,6 +72,7 @@ def history():
         pytest.param(lambda: square(AUTO, EXPLICIT), ("i", "j"), id="both", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.heavy
 def test_a_split_matrix_in_an_optax_loop(mesh, rows, history):
     mesh = mesh()
     optimizer = bfgs(sharding=NamedSharding(mesh, P(rows)))
@@ -153,6 +154,7 @@ def local_loss(x, target):
     return (target * jnp.cosh(x - target)).sum()
 
 
+@pytest.mark.heavy
 def test_each_shard_solves_its_own_problem_from_a_shared_start(capsys):
     def solve(target):
         def shifted(x):

@@ -83,6 +83,7 @@ def test_one_wrong_entry_in_two_hundred_is_named(dtype):
         check_grads(f, (draw((20, 10), dtype),))
 
 
+@pytest.mark.heavy
 def test_one_wrong_entry_in_a_large_array():
     x = draw(20_000)
     check_grads(jnp.tanh, (x,), order=1)

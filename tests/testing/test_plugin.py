@@ -38,6 +38,7 @@ def run(tmp_path):
     return run
 
 
+@pytest.mark.heavy
 def test_a_second_cpu_device_exposes_misplaced_state_and_cuda_skips(run):
     output = run(X64, "-p", "jaxdiff.testing.plugin", suite=f"{SUITE}\nAT_IMPORT = jnp.ones(2)")
     assert "test_builds_on_the_default_device[second_cpu] FAILED" in output
@@ -45,6 +46,7 @@ def test_a_second_cpu_device_exposes_misplaced_state_and_cuda_skips(run):
     assert "1 failed, 4 passed, 3 skipped" in output
 
 
+@pytest.mark.heavy
 def test_require_cuda_turns_the_skips_into_failures(run):
     output = run(
         X64 + "pytest_plugins = ['jaxdiff.testing.plugin']", "--require-cuda", "-m", "cuda"
@@ -53,12 +55,14 @@ def test_require_cuda_turns_the_skips_into_failures(run):
     assert "jaxdiff doctor" in output
 
 
+@pytest.mark.heavy
 def test_a_backend_that_started_too_early_is_explained(run):
     output = run(X64 + "import jax; jax.devices()", "-p", "jaxdiff.testing.plugin")
     assert "[second_cpu] SKIPPED (JAX started with one CPU device" in output
     assert "3 passed, 5 skipped" in output
 
 
+@pytest.mark.heavy
 def test_a_test_module_may_choose_the_device_count(run):
     suite = (
         "import os\n"
