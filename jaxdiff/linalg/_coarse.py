@@ -27,7 +27,9 @@ from jaxdiff._entrywise import largest_part, reciprocal_or_zero
 from jaxdiff.linalg._basis import Motion
 from jaxdiff.linalg._ties import Spectrum, extra_eps
 
-_TF32 = 2.0**-11
+TF32 = 2.0**-11
+_FULL = {"highest", "float32", "F32_F32_F32", "F64_F64_F64"}
+_FULL |= {"TF32_TF32_F32_X3", "BF16_BF16_F32_X6", "BF16_BF16_F32_X9"}
 # The share of a result that may be error. Random matrices of width 256 come within a third of it.
 _SHARE = 1 / 8
 # How much smaller than its first derivative the second of a smooth loss is taken to be.
@@ -41,14 +43,14 @@ def product_rounding(like: jax.Array, given: DTypeLike) -> jax.Array | None:
     """
     if like.dtype != jnp.float32 or extra_eps(given):
         return None
-    is_full = jax.default_matmul_precision.value in ("highest", "float32", "F32_F32_F32")
+    is_full = jax.default_matmul_precision.value in _FULL
     return rounding_p.bind(like, precision=HIGHEST if is_full else None)
 
 
 def _rounding(like: jax.Array, *, precision: Any) -> jax.Array:
     return lax.platform_dependent(
         cpu=lambda: jnp.zeros_like(like),
-        default=lambda: jnp.full_like(like, 0 if precision == HIGHEST else _TF32),
+        default=lambda: jnp.full_like(like, 0 if precision == HIGHEST else TF32),
     )
 
 

@@ -16,7 +16,7 @@ from jaxdiff._entrywise import largest_part, reciprocal_or_zero
 from jaxdiff._rule.refusal import Order, spoiled
 from jaxdiff.linalg._algebra import adjoint, column_maxima
 from jaxdiff.linalg._basis import Motion
-from jaxdiff.linalg._coarse import product_rounding
+from jaxdiff.linalg._coarse import TF32, product_rounding
 from jaxdiff.linalg._ties import extra_eps
 from jaxdiff.linalg._triangular import dependent_columns
 
@@ -109,9 +109,12 @@ class CotangentGuard:
             size = jnp.max(column_maxima(inside, *rest)) + jnp.sum(pull * facts.sizes)
             refused |= facts.dependent & ~padding & (torque > self.share * size)
             share: Any = self.share
+            close = facts.close
             if self.is_single:  # A coarse product may by chance leave a torque as small as this.
                 share = jnp.minimum(share, facts.pivots * reciprocal_or_zero(facts.sizes[:k]) / 128)
-            refused |= facts.close & (torque > share * size)
+                # One far above its rounding is the loss's own, and keeps its digits.
+                close &= (torque < 16 * TF32 * size) | order.is_inner
+            refused |= close & (torque > share * size)
         # The term belongs to the column and to those that it depends on.
         spreads = refused if order.is_inner else refused & ~padding
         return refused | (jax.lax.cummax(spreads.astype("int8"), reverse=True) > 0)

@@ -124,6 +124,11 @@ def test_a_nearly_dependent_column_leaves_a_digit_or_nan():
     assert np.all(found[GAPS > 0.05] < 0.05)
 
 
+def test_a_loss_that_reads_the_vector_of_such_a_column_keeps_its_gradient():
+    a = np.vander(np.linspace(0, 1, 7), increasing=True)[None]
+    assert errors(reverse, lambda linalg, a: linalg.qr(a)[0] ** 2, a) < 0.01
+
+
 def of_span(x):
     return read(gram(jd.linalg.eigh(gram(x))[1][:, :2]))
 
