@@ -130,6 +130,20 @@ def test_one_wrong_slope_is_found_among_many_in_single_precision():
     assert_right_or_nan(gradient(lambda x: lax.map(jnp.sign, x) * abs(x), x), np.ones(len(x)))
 
 
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    "after, slope",
+    [
+        (lambda y: (y - 0.001) ** 2, lambda x: 2 * (x - 0.001)),
+        (lambda y: jnp.sin(200 * y + 1), lambda x: 200 * np.cos(200 * x + 1)),
+        (lambda y: y + jnp.where(y > X[1], 1.0, 0), np.ones_like),
+    ],
+    ids=["near a minimum", "steep", "beside a true jump"],
+)
+def test_what_follows_hides_no_wrong_slope(after, slope):
+    assert_right_or_nan(gradient(lambda x: after(lax.map(jnp.sign, x) * abs(x)), X), slope(X))
+
+
 def test_a_right_slope_stays_where_only_the_curvature_would_be_wrong():
     slope, hessian = slopes(lambda x: lax.map(relu, x) ** 2 + jnp.arcsinh(relu(-jnp.sinh(x))) ** 2)
     np.testing.assert_allclose(slope, 2 * X)
@@ -169,6 +183,27 @@ def test_an_ordinary_recurrence_is_not_tested_at_run_time():
     args = np.eye(2), np.array([[0.0, 1], [0, -1], [0, 0]]), np.ones((3, 2))
     found = jax.make_jaxpr(jax.grad(jd.safe(loss), (0, 1)))(*args)
     assert "cond[" not in str(found)
+
+
+def test_nor_is_one_that_finds_its_padding_in_what_is_differentiated():
+    def loss(w, xs):
+        def step(h, x):
+            return (jnp.where((x != 0).any(-1, keepdims=True), relu(h @ w + x), 0),) * 2
+
+        xs = xs @ w
+        return ((xs + lax.scan(step, 0 * xs[0], xs)[1]) ** 2).sum()
+
+    found = jax.make_jaxpr(jax.grad(jd.safe(loss)))(np.eye(2), np.zeros((3, 4, 2)))
+    assert "cond[" not in str(found)
+
+
+def test_a_rule_after_such_switches_has_its_effects_once():
+    seen = []
+    spy = jax.custom_vjp(lambda x: x)
+    spy.defvjp(lambda x: (x, None), lambda _, g: (jax.debug.callback(seen.append, g), g)[1:])
+    gradient(lambda x: spy(lax.map(jnp.sign, x) * x + relu(x))).block_until_ready()
+    jax.effects_barrier()
+    np.testing.assert_array_equal(seen, np.ones((1, 3)))
 
 
 @jax.custom_vjp

@@ -26,10 +26,10 @@ from jaxdiff._safe.limits.forms import NARROW
 from jaxdiff._safe.remainder import vanishing
 from jaxdiff._safe.sequels import is_end
 
-# The point itself and four beyond any narrow guard, as multiples of two directions.
-_STEPS = (0.0, 0.0), (1.0, 0.0), (2.0, 0.0), (-1.0, 0.0), (0.0, 1.0)
+# The point itself and two on each of three rays, beyond any narrow guard, in two directions.
+_STEPS = (0, 0), (1, 0), (2, 0), (-1, 0), (-2, 0), (0, 1), (0, 2)
 _DISTANCE = 4 * NARROW
-_SCATTER = 0.02  # How far the slopes nearby may differ, as a share of their distance from JAX's.
+_SCATTER = 0.02  # How far the rays' limits may differ, as a share of their distance from JAX's.
 _IS_AUDITING = contextvars.ContextVar("is_auditing", default=False)
 
 # From a function and its arguments to its value, and a list of derivatives for each order.
@@ -133,6 +133,8 @@ def _auditing() -> Iterator[None]:
 def _if(condition: Any, fun: Callable[..., Any], xs: list[Any]) -> Any:
     """`fun(xs)`, or else zeros like it."""
     fun = jax.jit(fun)
+    if fun.trace(xs).jaxpr.effects:
+        raise NotImplementedError("a rule's effects must happen once")
     shapes = jax.eval_shape(fun, xs)
     return lax.cond(condition, fun, lambda _: jax.tree.map(jnp.zeros_like, shapes), xs)
 
@@ -166,8 +168,24 @@ def _forward(fun: Callable[..., Any], xs: list[Any]) -> Any:
 
 
 def _wrong(mode: Mode, fun: Callable[..., Any], xs: list[Any]) -> list[list[Any]]:
-    """For each order and argument, the entries where a derivative exists and is not JAX's."""
-    sizes = [_DISTANCE * jnp.maximum(abs(x), 1) for x in xs]
+    """For each order and argument, the entries where a derivative exists and is not JAX's.
+
+    The first round finds the entries that differ. The second moves only those, so that neither a
+    jump nor the curvature of the others decides whether the function is continuous.
+    """
+
+    def tested(moving: list[Any], _: None) -> Any:
+        differing, is_continuous = _compared(mode, fun, xs, moving)
+        suspects = [functools.reduce(jnp.logical_or, x) for x in zip(*differing, strict=True)]
+        return suspects, jax.tree.map(lambda x: x & is_continuous, differing)
+
+    rounds = lax.scan(tested, [jnp.ones_like(x, bool) for x in xs], length=2)[1]
+    return jax.tree.map(lambda x: x[1], rounds)
+
+
+def _compared(mode: Mode, fun: Callable[..., Any], xs: list[Any], moving: list[Any]) -> Any:
+    """The derivatives whose limit is not their value, and whether the function's own limit is."""
+    sizes = [_DISTANCE * jnp.maximum(abs(x), 1) * m for x, m in zip(xs, moving, strict=True)]
     eps = max(float(jnp.finfo(x.dtype).eps) for x in xs)
 
     def tried(step: Any) -> Any:
@@ -184,8 +202,9 @@ def _wrong(mode: Mode, fun: Callable[..., Any], xs: list[Any]) -> list[list[Any]
     is_continuous = abs(2 * ys[1] - ys[2] - ys[0]) <= slack + 16 * eps * abs(ys[0])
 
     def differs(d: Any) -> Any:
-        gap, scatter = abs(d[1] - d[0]), abs(d[1:] - d[1]).max(0)
+        limits, change = 2 * d[1::2] - d[2::2], abs(d[2::2] - d[1::2]).max(0)
+        gap, scatter = abs(limits[0] - d[0]), abs(limits - limits[0]).max(0)
         noise = eps**0.5 * abs(d).max(0) + min(256 * eps, 0.1) * jnp.nanmax(abs(d), initial=0)
-        return is_continuous & (scatter <= _SCATTER * gap) & (gap > noise)
+        return (scatter <= _SCATTER * gap) & (gap > noise + 4 * change)
 
-    return jax.tree.map(differs, orders)
+    return jax.tree.map(differs, orders), is_continuous

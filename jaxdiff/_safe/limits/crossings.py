@@ -29,6 +29,7 @@ from jaxdiff._safe.squares import rearranges
 # The side of its threshold whose derivatives JAX gives each there, or 0 for neither.
 _KINKS = {"abs": 1, "relu": -1, "relu6": -1, "max": 0, "min": 0, "clamp": 0}
 _SIDES = _KINKS | {"ge": 1, "lt": 1, "gt": -1, "le": -1, "eq": 0, "ne": 0, "sign": 0}
+_ANY_OR_ALL = P.reduce_or, P.reduce_and
 _MOST_SOURCES = 4
 _MOST_SWITCHES = 64  # Of one group, so many are compared in pairs.
 
@@ -138,6 +139,10 @@ class Crossings:
             return
         leaves = self._breaks.get(step, Break.KINK if name in _KINKS else Break.JUMP)
         if leaves is Break.NOTHING or step.results[0] in self._builder.internal:
+            return
+        # As in `(x != 0).any(-1)`, which finds padding. Such a mask is common, and a true jump.
+        is_of_rows = any(s.primitive in _ANY_OR_ALL for s in self._builder.users(step.results[0]))
+        if is_of_rows and leaves is not Break.POLE:
             return
         sources, side = self._sources_of(operands), _SIDES[name]
         switch = Switch(leaves, self._owner(step), sources, list(operands), _any_equal, side=side)
