@@ -25,6 +25,7 @@ from jaxdiff._explain.origins import Origins, in_backward, singular_twin
 from jaxdiff._explain.trail import bad_source, trail, zero_source
 from jaxdiff._explain.visits import in_function
 from jaxdiff._rule.refusal import guard_p
+from jaxdiff._safe.remainder import vanishing_p
 
 COMPILED = Cause(
     "nonfinite_result",
@@ -185,6 +186,9 @@ class Blame:
 
     def _of_computed(self, path: list[Entry]) -> Finding:
         origin = path[-1]
+        if origin.primitive is vanishing_p:
+            found = at_entry(origin, causes.UNKNOWN_TO_SAFE)
+            return dataclasses.replace(found, operation="jaxdiff.safe", operands=())
         if is_loop(origin.step):
             return at_entry(origin, _LOST)
         if can_enter(origin.step):

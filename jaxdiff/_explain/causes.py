@@ -48,6 +48,12 @@ SINGULAR = Cause(
     "the matrix is singular, or too close to it.",
     "Regularise the matrix, as by adding a small multiple of the identity.",
 )
+UNKNOWN_TO_SAFE = Cause(
+    "singular_point",
+    "jaxdiff.safe cannot work out this derivative, and JAX's own may be wrong here.",
+    "Keep the singular formula in one piece, with no loop, checkpoint or index within it, or write "
+    "its Taylor series near the point. Call explain without safe to see the line.",
+)
 EMPTY_ROW = Cause(
     "empty_mask",
     "every entry of a row is -inf, as when all are masked, so its softmax or logsumexp is not "

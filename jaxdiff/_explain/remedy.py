@@ -57,7 +57,7 @@ def with_remedy(loss: Loss, findings: list[Finding], results: Sequence[Any]) -> 
         if not _may_help(found):
             return found
         spoilt = (*found.leaves, *found.outputs)
-        is_repaired = bool(repaired) and repaired.issuperset(spoilt)
+        is_repaired = bool(repaired) and repaired.issuperset(spoilt or loss.labels)
         # An entry that a clip or a zero holds still is singular nearby too. A limit is not.
         is_held = found.kind == "singular_point" and is_repaired and not is_point(found)
         if is_repaired and (is_held or found.kind in _BAD_VALUES):

@@ -190,3 +190,15 @@ MEANT = {
 def test_a_gradient_that_is_right_or_meant(name, dtype):
     fun, point = MEANT[name]
     assert jd.explain(fun)(np.array(point, dtype)).findings == ()
+
+
+@pytest.mark.heavy
+def test_a_slope_that_safe_refuses_is_not_called_repaired():
+    def identity(x):
+        return (lax.map(jnp.sign, x) * abs(x)).sum()
+
+    x = jnp.array([0, 0.5])
+    (warning,) = jd.explain(identity)(x).findings
+    assert warning.severity == "warning" and "safe" not in warning.hint
+    (error,) = jd.explain(jd.safe(identity))(x).findings
+    assert (error.kind, error.operation, error.index) == ("singular_point", "jaxdiff.safe", (0,))
