@@ -58,8 +58,9 @@ def minimize(
     `max_steps`, if JAX cannot differentiate the loss twice, or if a bound only touches the minimum.
 
     `optax.chain`, `named_chain`, `apply_if_finite`, `inject_hyperparams` and `MultiSteps` work
-    around `bfgs` and `optax.lbfgs`. `optax.masked` and `partition` do not, since they hide leaves
-    that the line search needs. To freeze a leaf, pass it in `args` or give it equal bounds.
+    around `bfgs` and `optax.lbfgs` (inject the latter with `static_args="memory_size"`).
+    `optax.masked` and `partition` do not, since they hide leaves that the line search needs.
+    To freeze a leaf, pass it in `args` or give it equal bounds.
 
     Args:
         fun: The loss. It returns a real scalar, or with `has_aux` a pair `(loss, aux)`.
