@@ -8,7 +8,7 @@ import sys as _sys
 import threading as _threading
 import typing as _typing
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Each export and the module that has it. A public submodule is its own home.
 _HOMES = {
