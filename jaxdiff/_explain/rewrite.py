@@ -19,7 +19,7 @@ from jaxdiff._core.primitives import PRINTS
 from jaxdiff._explain.guards import Guard, guarded, with_way_out
 from jaxdiff._explain.names import has_users_rule
 from jaxdiff._rule.primitives import call_p
-from jaxdiff._rule.traced import Rule
+from jaxdiff._rule.traced import TracedRule
 
 _MARK = re.compile(r"explain#(\d+)")
 
@@ -102,7 +102,7 @@ class Rewriter:
             self._expansions[key] = None if code is None else self(code)
         return self._expansions[key]
 
-    def _rule(self, rule: Rule, primal: Any) -> Rule:
+    def _rule(self, rule: TracedRule, primal: Any) -> TracedRule:
         """A rule of `jaxdiff.custom_vjp` traces its own code, so that must be rewritten too."""
 
         def with_vjp(*args: Any) -> Sequence[jax.Array]:

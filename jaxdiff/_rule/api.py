@@ -11,7 +11,7 @@ from jax.extend.core import jaxpr_as_fun, valid_jaxtype
 from jaxdiff._core.compat import is_staging
 from jaxdiff._core.key import TraceCache
 from jaxdiff._rule.primitives import call
-from jaxdiff._rule.traced import Rule
+from jaxdiff._rule.traced import TracedRule
 
 T = TypeVar("T")
 
@@ -75,7 +75,7 @@ class custom_vjp(Generic[T]):
         functools.update_wrapper(self, fun, updated=())
         self._name = getattr(fun, "__name__", type(fun).__name__)
         checked = jax.custom_vjp(fun, nondiff_argnums, nondiff_argnames)
-        self._cache: TraceCache[tuple[Rule, Any]] = TraceCache()
+        self._cache: TraceCache[tuple[TracedRule, Any]] = TraceCache()
         self.fun = fun
         self.nondiff_argnums = tuple(checked.nondiff_argnums)
         # From the static arguments: the plain formula of one of jaxdiff's own ops, if it has one.
@@ -166,7 +166,9 @@ class custom_vjp(Generic[T]):
                         f"not an array. Add {i} to `nondiff_argnums`."
                     )
 
-    def _trace(self, static: dict[int, Any], tree: Any, leaves: list[Any]) -> tuple[Rule, Any]:
+    def _trace(
+        self, static: dict[int, Any], tree: Any, leaves: list[Any]
+    ) -> tuple[TracedRule, Any]:
         result_types: list[tuple[Any, list[str]]] = []
 
         def flat(fun: Callable[..., T], *leaves: Any) -> list[jax.Array]:
@@ -187,13 +189,13 @@ class custom_vjp(Generic[T]):
         def whole(*args: Any) -> T:
             # Under `vmap` each result must be as batched as the forward rule's. A call's all are.
             code, operands = jaxpr_as_fun(rule.primal), jax.tree.leaves(self._split(args)[1])
-            results = call(Rule(self._name, code, code, operands), *operands)
+            results = call(TracedRule(self._name, code, code, operands), *operands)
             return jax.tree.unflatten(result_types[0][0], results)
 
         reverse_only: Any = jax.custom_vjp(whole, self.nondiff_argnums)
         reverse_only.defvjp(self.fwd, self.bwd, *self._options)
         plain, with_vjp = (functools.partial(flat, f) for f in (self.fun, reverse_only))
-        rule = Rule(self._name, plain, with_vjp, leaves)
+        rule = TracedRule(self._name, plain, with_vjp, leaves)
         rule.source, rule.passes, rule.sees_zeros = self.fun, (self.fwd, self.bwd), self._options[0]
         if self._formula and (formula := self._formula(*static.values())):
             rule.is_replaced = self._is_replaced

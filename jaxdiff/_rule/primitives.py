@@ -20,7 +20,7 @@ from jaxdiff._core.custom import Custom
 from jaxdiff._core.ir import CONTROLS, Control, Program, Step, is_inexact, replaced
 from jaxdiff._core.source import code_of
 from jaxdiff._rule.linearity import maps_zero_to_zero
-from jaxdiff._rule.traced import Derivative, FlatFunction, Rule
+from jaxdiff._rule.traced import Derivative, FlatFunction, TracedRule
 
 call_p = Primitive("jaxdiff_call")
 call_p.multiple_results = True
@@ -28,13 +28,13 @@ tangent_p = Primitive("jaxdiff_tangent")
 tangent_p.multiple_results = True
 
 
-def call(rule: Rule, *args: Any) -> Sequence[jax.Array]:
+def call(rule: TracedRule, *args: Any) -> Sequence[jax.Array]:
     # The jaxprs are parameters of their own so that walkers and printers find them.
     return call_p.bind(*args, jaxpr=rule.primal, rule=rule)
 
 
 def _call_jvp(
-    primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: ClosedJaxpr, rule: Rule
+    primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: ClosedJaxpr, rule: TracedRule
 ) -> tuple[list[Any], list[Any]]:
     perturbed = tuple(
         not isinstance(t, ad.Zero) and is_inexact(jax.typeof(x))
@@ -56,7 +56,7 @@ def _call_jvp(
 
 
 def _call_transpose(
-    cotangents: Sequence[Any], *args: Any, jaxpr: ClosedJaxpr, rule: Rule
+    cotangents: Sequence[Any], *args: Any, jaxpr: ClosedJaxpr, rule: TracedRule
 ) -> list[Any]:
     """Serves a backward rule that applies a linear op to its cotangent."""
     linear = [ad.is_undefined_primal(x) for x in args]
@@ -86,7 +86,12 @@ def _is_batched(axis: Any, dims: Sequence[int | None], jaxpr: ClosedJaxpr) -> bo
 
 
 def _call_batch(
-    axis: Any, args: Sequence[Any], dims: Sequence[int | None], *, jaxpr: ClosedJaxpr, rule: Rule
+    axis: Any,
+    args: Sequence[Any],
+    dims: Sequence[int | None],
+    *,
+    jaxpr: ClosedJaxpr,
+    rule: TracedRule,
 ) -> tuple[Sequence[Any], list[int | None]]:
     if not _is_batched(axis, dims, jaxpr):
         return call(rule, *args), [None] * len(jaxpr.out_avals)
@@ -147,7 +152,7 @@ def _tangent_batch(
     return outs, [0] * len(outs)
 
 
-def _evaluate(*args: Any, jaxpr: ClosedJaxpr, rule: Rule) -> list[jax.Array]:
+def _evaluate(*args: Any, jaxpr: ClosedJaxpr, rule: TracedRule) -> list[jax.Array]:
     return jaxpr_as_fun(jaxpr)(*args)
 
 

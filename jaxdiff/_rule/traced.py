@@ -33,7 +33,7 @@ class Derivative:
 
 
 @held_weakly
-class Rule:
+class TracedRule:
     """A flat function, its twin that carries the `jax.custom_vjp` rule, and their traces.
 
     The derivative is traced on demand, since a forward rule may call the function itself.
@@ -45,7 +45,7 @@ class Rule:
         self.name = name
         self.with_vjp = with_vjp
         self._derivatives: TraceCache[Derivative] = TraceCache()
-        self._batched: TraceCache[Rule] = TraceCache()
+        self._batched: TraceCache[TracedRule] = TraceCache()
         self.primal = self._trace(fun, args, "The function")
         # The function, and the two passes of its rule, as their author wrote them.
         self.source: Any = None
@@ -64,14 +64,14 @@ class Rule:
     def derivative(self, perturbed: tuple[bool, ...], args: Sequence[Any]) -> Derivative:
         return self._derivatives.get(perturbed, args, lambda: self._differentiate(perturbed, args))
 
-    def like(self, fun: FlatFunction, with_vjp: FlatFunction, args: Sequence[Any]) -> "Rule":
+    def like(self, fun: FlatFunction, with_vjp: FlatFunction, args: Sequence[Any]) -> "TracedRule":
         """A rule that is derived from this one, and has its name and its author."""
-        rule = Rule(self.name, fun, with_vjp, args)
+        rule = TracedRule(self.name, fun, with_vjp, args)
         rule.source, rule.passes, rule.sees_zeros = self.source, self.passes, self.sees_zeros
         return rule
 
-    def batched(self, args: Sequence[Any], **vmap_options: Any) -> "Rule":
-        def trace() -> Rule:
+    def batched(self, args: Sequence[Any], **vmap_options: Any) -> "TracedRule":
+        def trace() -> TracedRule:
             fun = jax.vmap(jaxpr_as_fun(self.primal), **vmap_options)
             rule = self.like(fun, jax.vmap(self.with_vjp, **vmap_options), args)
             rule.formula = self.formula and jax.vmap(self.formula, **vmap_options)
