@@ -5,6 +5,7 @@ Making one is not thread-safe, and every `jit` that is warm by then traces once 
 """
 
 import jax
+import jax.extend  # The tools need it, and on JAX 0.12 it adds keys of its own.
 
 TOKEN = jax.make_user_context(None)  # The placement checker's.
 REPAIR = jax.make_user_context(None)  # While `safe` traces, a `_core.inner.Repair`.
