@@ -30,6 +30,9 @@ from jaxdiff._safe.sequels import is_end
 _STEPS = (0, 0), (1, 0), (2, 0), (-1, 0), (-2, 0), (0, 1), (0, 2)
 _DISTANCE = 4 * NARROW
 _SCATTER = 0.02  # How far the rays' limits may differ, as a share of their distance from JAX's.
+# The test compiles second derivatives of the code after the switches. A simulator is full of
+# switches that might cancel, and would take ten times as long to compile.
+_MOST_STEPS = 500
 _IS_AUDITING = contextvars.ContextVar("is_auditing", default=False)
 
 # From a function and its arguments to its value, and a list of derivatives for each order.
@@ -53,7 +56,9 @@ def audit(builder: KinkBuilder, suspects: Sequence[Suspect]) -> None:
             x for x in suspects if all(late.isdisjoint(_nodes(builder, y)) for y in x.switches)
         ]
         return audit(builder, early)
-    if not ends or not (repair := steps[0].read.repair):
+    inner = all_steps(*(program for step in steps for program in step.programs))
+    primitives = [step.primitive for step in (*steps, *inner)]
+    if not ends or len(primitives) > _MOST_STEPS or not (repair := steps[0].read.repair):
         return
     made = {*sources, *(y for step in steps for y in step.results)}
     others = list(dict.fromkeys(x for step in steps for x in step.operands if x not in made))
@@ -87,7 +92,7 @@ def audit(builder: KinkBuilder, suspects: Sequence[Suspect]) -> None:
             return [reroute(y, y + spread(zero, y).astype(y.dtype)) for y in ys]
 
     users = list(map(builder.users, ends))
-    for mode in _modes(steps):
+    for mode in _modes(primitives):
         # A rule need not have derivatives of every mode and order, and may raise anything then.
         with _auditing(), contextlib.suppress(Exception):
             news = builder.call_many(functools.partial(refuse, mode), *nodes)
@@ -139,9 +144,7 @@ def _if(condition: Any, fun: Callable[..., Any], xs: list[Any]) -> Any:
     return lax.cond(condition, fun, lambda _: jax.tree.map(jnp.zeros_like, shapes), xs)
 
 
-def _modes(steps: Sequence[Step]) -> list[Mode]:
-    inner = all_steps(*(program for step in steps for program in step.programs))
-    primitives = {step.primitive for step in (*steps, *inner)}
+def _modes(primitives: Sequence[Any]) -> list[Mode]:
     if P.while_ in primitives and P.custom_vjp_call not in primitives:
         return [_forward]
     return [functools.partial(_reverse, order) for order in (2, 1)]
