@@ -196,7 +196,7 @@ LIBRARIES = {
 def measure_library(case: str, tool: str) -> None:
     _, build, kind = LIBRARIES[case]
     loss, x = build()
-    x, try_safe, trying = jnp.asarray(x), remedy._try_safe, []
+    x, try_safe, trying = jnp.asarray(x), remedy.try_safe, []
 
     def timed(*args):
         start = time.process_time()
@@ -204,7 +204,7 @@ def measure_library(case: str, tool: str) -> None:
         trying.append(time.process_time() - start)
         return result
 
-    remedy._try_safe = timed
+    remedy.try_safe = timed
     jax.jit(lambda x: x + 1)(0.0).block_until_ready()
     start = time.process_time()
     if tool == "gradient":
