@@ -69,6 +69,7 @@ def test_threads_get_what_one_thread_would():
 
 
 @pytest.mark.parametrize("columns", [0, 2**32], ids=["empty", "huge"])
+@pytest.mark.heavy
 def test_ops_take_any_size_or_say_why_not(columns):
     refused = set()
     for name, op in OPS.items():

@@ -54,6 +54,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.heavy
 def test_the_cause_and_the_hint(name):
     fun, x, cause, given, withheld = CASES[name]
     (finding,) = jd.explain(fun)(x).findings

@@ -87,6 +87,7 @@ def library_functions(x):
         pytest.param(library_functions, X, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.heavy
 def test_no_finding(fun, x):
     report = jd.explain(fun)(x)
     assert report.findings == ()

@@ -77,6 +77,7 @@ def test_a_fault_at_second_order():
     assert "second derivative" in finding.message
 
 
+@pytest.mark.heavy
 def test_a_finite_wrong_hessian():
     def sinc(x):
         away = jnp.where(x == 0, 1, x)

@@ -169,6 +169,7 @@ def test_a_guard_in_a_field_that_stops_the_adjoint(without_safe):
 
 
 @pytest.mark.parametrize("moves", [True, False], ids=["error", "warning"])
+@pytest.mark.heavy
 def test_a_nan_that_ends_a_solvers_loop(without_safe, moves):
     def field(y, t):
         return jnp.sqrt(0.5 - t) - y

@@ -145,6 +145,7 @@ def test_outputs_on_different_devices(cpus):
         jd.watch(step)(-jnp.ones(2))
 
 
+@pytest.mark.heavy
 def test_infinities_that_belong_there():
     lbfgs = optax.lbfgs()
 

@@ -187,6 +187,7 @@ MEANT = {
 
 @pytest.mark.parametrize("name", MEANT)
 @pytest.mark.parametrize("dtype", ["float32", pytest.param("float64", marks=pytest.mark.slow)])
+@pytest.mark.heavy
 def test_a_gradient_that_is_right_or_meant(name, dtype):
     fun, point = MEANT[name]
     assert jd.explain(fun)(np.array(point, dtype)).findings == ()

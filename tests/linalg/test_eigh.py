@@ -33,6 +33,7 @@ def test_eigh_is_exact_for_whole_clusters(dtype):
     )
 
 
+@pytest.mark.heavy
 def test_truncated_eigh_is_exact_whatever_else_is_tied():
     rng = np.random.default_rng(1)
     rests = [0, 0, 0], [1, 1, 1], [1, 0, 0], [1, -1, 0.5]

@@ -83,6 +83,7 @@ def near_ties(dtype=np.float32):
         pytest.param(second, exponential, np.float32, marks=slow),
     ],
 )
+@pytest.mark.heavy
 def test_a_product_after_a_near_tie_leaves_a_digit_or_nan(derivative, fun, dtype):
     found = errors(derivative, fun, near_ties(dtype), dtype)
     assert not np.any(found > 0.25)

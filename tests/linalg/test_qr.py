@@ -14,6 +14,7 @@ from tests.linalg.oracle import assert_matches, curve, exact, h, normal, quick_j
     ("shape", "dtype"),
     [((4, 3), np.complex128), pytest.param((3, 5), np.float32, marks=pytest.mark.slow)],
 )
+@pytest.mark.heavy
 def test_full_rank(shape, dtype):
     def relative(q, r):
         return q, r / r[0, 0]

@@ -100,6 +100,7 @@ def test_polar(shape, dtype):
     )
 
 
+@pytest.mark.heavy
 def test_polar_below_full_rank_is_exact_while_the_rank_stays():
     rng = np.random.default_rng(3)
     curves = [

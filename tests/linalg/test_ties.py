@@ -78,6 +78,7 @@ def test_a_loss_of_the_values_alone_keeps_its_gradient():
     ],
     ids=["eigh", "svd"],
 )
+@pytest.mark.heavy
 def test_a_large_value_ties_no_others(vectors):
     def loss(t):
         return vectors(jnp.array([[1, t, 0], [t, 2, 0], [0, 0, 1e6]], "float32"))[1] ** 2

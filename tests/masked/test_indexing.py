@@ -64,6 +64,7 @@ def test_take_along_axis(shape, data):
 
 @settings(max_examples=10)
 @given(shapes, st.sampled_from([None, 2, 6, 0]), st.data())
+@pytest.mark.heavy
 def test_compress(shape, size, data):
     axis = data.draw(st.integers(-len(shape), len(shape) - 1))
     mask = np.array([data.draw(st.booleans()) for _ in range(shape[axis])], bool)

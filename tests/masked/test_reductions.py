@@ -64,6 +64,7 @@ def test_shapes_axes_and_masks(problem):
 
 
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16, jnp.float32])
+@pytest.mark.heavy
 def test_long_rows_accumulate_in_float32(dtype):
     rng = np.random.default_rng(1)
     mask = rng.random((3, 4096)) < np.array([[0.9], [0.0], [0.5]])
@@ -95,6 +96,7 @@ def test_counts_in_blocks_along_any_axis():
 
 
 @pytest.mark.parametrize("dtype", [np.complex64, np.complex128])
+@pytest.mark.heavy
 def test_complex(dtype):
     rng = np.random.default_rng(3)
     mask = rng.random((3, 6)) < np.array([[0.8], [0], [1]])
@@ -107,6 +109,7 @@ def test_complex(dtype):
 
 
 @pytest.mark.parametrize("dtype", [bool, np.uint8, np.int32, np.int64])
+@pytest.mark.heavy
 def test_integers_promote_as_in_jax_numpy(dtype):
     x = np.array([[200, 0, 100, 7], [1, 2, 3, 4]]).astype(dtype)
     mask = np.array([[2, 1, -1, 0], [0, 0, 0, 0]])
@@ -191,6 +194,7 @@ def test_a_gradient_in_range_whose_deviation_is_not():
 
 
 @pytest.mark.parametrize("length", [7, 5000, 66_000])
+@pytest.mark.heavy
 def test_a_product_of_the_callers_is_rounded_once(length):
     mask = np.arange(length) != 1
     fused = jax.jit(lambda c, s, mask: evaluate(c * s, mask))
@@ -220,6 +224,7 @@ def test_a_variance_in_range_whose_sum_of_squares_is_not():
 
 
 @pytest.mark.parametrize("ddof", [0, 1, 2.5])
+@pytest.mark.heavy
 def test_large_mean_and_ddof(ddof):
     rng = np.random.default_rng(5)
     mask = np.arange(500) < np.array([[500], [300], [3], [2], [1], [0]])
@@ -236,6 +241,7 @@ def test_one_entry_a_rounding_step_away(length):
 
 
 @pytest.mark.parametrize("length", [3, 7, 100_003])
+@pytest.mark.heavy
 def test_equal_entries_have_exactly_no_spread(length):
     x = np.array([0.1, -1 / 3, 0, 1e-37, 3e38], np.float32)[:, None] * np.ones(length, np.float32)
     for value, gradient in evaluate(x, True, ("var", "std"), 1).values():

@@ -20,6 +20,7 @@ from tests.masked.oracles import assert_close, poisoned
         ((3,), (), 0),
     ],
 )
+@pytest.mark.heavy
 def test_against_a_loop(shape, mask_shape, size):
     rng = np.random.default_rng(0)
     ids, mask = rng.integers(-1, size + 1, shape[0]), rng.random(mask_shape) < 0.7
@@ -54,6 +55,7 @@ def test_mean_at_the_ends_of_the_range():
 
 
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16, jnp.float32])
+@pytest.mark.heavy
 def test_long_segments(dtype):
     x = (np.random.default_rng(1).random(200_000) + 10).astype(dtype)
     ids = np.zeros(x.size, np.uint8)

@@ -131,6 +131,7 @@ def test_export_with_symbolic_axes():
     assert_close(whole, CLEAN.mean())
 
 
+@pytest.mark.heavy
 def test_forward_mode_ignores_tangents_of_padding(gradients):
     v = poisoned(CLEAN[::-1], MASK)
     slope = jit_once(lambda x, m, v: jax.jvp(lambda x: scanned(x, m), (x,), (v,))[1])(X, MASK, v)
@@ -234,6 +235,7 @@ def test_explicit_axes_without_a_current_mesh():
 
 
 @pytest.mark.parametrize("specs", [(P("d"), P()), (P(), P("d")), (P(None, "d"), P("d"))], ids=str)
+@pytest.mark.heavy
 def test_data_and_mask_that_are_split_differently(specs):
     names = ("mean", "std", "max")
 

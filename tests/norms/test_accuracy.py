@@ -72,6 +72,7 @@ def test_squared_norm(dtype):
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8", "c8"])
+@pytest.mark.heavy
 def test_max_abs_normalisation_is_exact_at_the_maximum(dtype):
     rng = np.random.default_rng(0)
     x = (rng.normal(size=(500, 40)) * 10 ** rng.uniform(-30, 30, (500, 1))).astype(dtype)

@@ -120,6 +120,7 @@ def test_cdist_in_blocks_in_forward_mode_and_at_second_order():
 
 
 @pytest.mark.parametrize("n", [5, 200])
+@pytest.mark.heavy
 def test_cdist_of_points_that_were_just_scaled(n):
     def diagonal(x):
         return jnp.trace(jd.cdist(0.7 * x, 0.7 * x)) + jd.cdist(0.7 * x, (0.7 * x)[:1])[0, 0]
@@ -166,6 +167,7 @@ def test_angles_near_zero_and_pi(t, side, scale):
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.heavy
 def test_small_angles_keep_their_digits_in_any_basis(dtype):
     rng = np.random.default_rng(0)
     x, noise = rng.normal(size=(2, 6, 5))
@@ -183,6 +185,7 @@ def test_small_angles_keep_their_digits_in_any_basis(dtype):
 
 
 @pytest.mark.parametrize(("side", "expected"), [(1, 0), (-1, np.pi)])
+@pytest.mark.heavy
 def test_equal_and_opposite_vectors(side, expected):
     x = np.random.default_rng(0).normal(size=(200, 7)).astype("f4").astype(float)
     angle, pullback = jax.vjp(jd.angle_between, x, 3 * side * x)
@@ -207,6 +210,7 @@ def test_a_zero_vector(op, value, other):
     assert np.isnan(op(x, y + np.nan))
 
 
+@pytest.mark.heavy
 def test_axis_broadcasting_and_complex_vectors():
     x, y = np.random.default_rng(0).normal(size=(2, 3, 4))
     expected = (x * y[:, :1]).sum(0) / np.linalg.norm(x, axis=0) / np.linalg.norm(y[:, 0])

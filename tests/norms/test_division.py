@@ -14,6 +14,7 @@ from tests.norms.oracle import DTYPES, assert_ulps, exact
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("shape", [(), (2,)], ids=["scalar", "broadcast"])
+@pytest.mark.heavy
 def test_value_and_gradient_at_every_scale(dtype, shape):
     info = jnp.finfo(dtype)
     tiny, largest = float(info.tiny), float(info.max)
@@ -45,6 +46,7 @@ def test_an_extreme_cotangent(g, x, y):
     assert_ulps(slope, -float(g) * float(x) / float(y) ** 2)
 
 
+@pytest.mark.heavy
 def test_a_zero_divisor_gives_the_fill_and_hides_the_dividend():
     x, y = np.array([np.nan, np.inf, 0, 6]), np.array([0, -0.0, 0, 2])
     assert_array_equal(jd.divide(x, y, fill=-1), [-1, -1, -1, 3])

@@ -139,6 +139,7 @@ def test_contexts(context):
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("p", [2, np.inf])
+@pytest.mark.heavy
 def test_a_split_array_is_not_gathered(axis_type, p, cpus):
     x = np.random.default_rng(0).normal(size=(4, 1024))
 

@@ -93,6 +93,7 @@ class Layer:
     empty: jax.Array
 
 
+@pytest.mark.heavy
 def test_mixed_and_complex_pytrees():
     matrix = jnp.array([[2, 1j], [0.5, 1 - 1j]], "c8")
     target = jnp.array([1 + 2j, -1j], "c8")
@@ -124,6 +125,7 @@ def test_a_complex_gradient_is_stored_as_jax_gives_it():
     assert_allclose(state.grad, jax.grad(loss)(z))
 
 
+@pytest.mark.heavy
 def test_an_equinox_module_with_extra_arguments():
     model = eqx.nn.MLP(1, 1, 4, 1, jnp.tanh, key=jax.random.key(0))
     x = jnp.linspace(-1, 1, 16)[:, None]

@@ -50,6 +50,7 @@ class TestScales:
     @pytest.mark.parametrize("rate", [0.0, 0.5, -0.99, 0.99])
     @pytest.mark.parametrize("scale", [1e-20, 1e-9, 1.0, 1e9])
     @pytest.mark.parametrize("init", [0.0, 1.0])
+    @pytest.mark.heavy
     def test_solution(self, dtype, rate, scale, init):
         result, (d_init, d_a, d_b) = run_affine(init, rate, scale, dtype=dtype)
         gain = 1 / (1 - float(dtype(rate)))
@@ -257,6 +258,7 @@ def test_an_entry_that_moved_only_on_the_way_is_no_boundary_value(power):
     assert np.isnan(jax.jit(jax.grad(total))(0.0))
 
 
+@pytest.mark.heavy
 def test_leaves_of_different_scales_and_dtypes():
     def total(p):
         def fun(x):
@@ -280,6 +282,7 @@ def test_non_normal_jacobian(mode):
     assert_allclose(jacobian(jnp.ones(8)), np.linalg.inv(np.eye(8) - a), 1e-10)
 
 
+@pytest.mark.heavy
 def test_map_that_is_not_holomorphic():
     a, b = 0.3 + 0.4j, 1 - 2j
 
@@ -380,6 +383,7 @@ def test_eager_calls_compile_once_and_see_changes(compilations):
     assert_allclose(value, 20)
 
 
+@pytest.mark.heavy
 def test_eager_gradients_see_a_change_that_only_a_rule_holds():
     def slope(weight):
         identity = jax.custom_jvp(lambda b: b)
@@ -404,6 +408,7 @@ def layer_loss(b, **options):
     return fixed_point(layer, jnp.zeros(b.shape), **options).value.sum()
 
 
+@pytest.mark.heavy
 def test_memory_does_not_grow_with_the_steps():
     b = jnp.ones(10_000)
 

@@ -209,6 +209,7 @@ def test_a_tolerance_below_rounding_stalls_early():
     assert result.steps < 150 and np.abs(result.grad).max() < 1e-10
 
 
+@pytest.mark.heavy
 def test_the_best_point_is_returned_and_a_higher_plateau_is_no_success():
     def well(x):
         return jnp.minimum(x**2, 4.0) + 1e10
@@ -231,6 +232,7 @@ def test_a_non_finite_start(shift):
     assert (result.status, result.steps, result.params) == (Status.NON_FINITE_START, 0, 0)
 
 
+@pytest.mark.heavy
 def test_eager_calls_see_changes_and_new_arrays_compile_nothing(compilations):
     class Model:
         def loss(self, x, weight, name):
@@ -273,6 +275,7 @@ def test_a_rule_that_closes_over_an_argument():
     assert_allclose(minimize(loss, 0.0, args=(3.0,)).params, 3)
 
 
+@pytest.mark.heavy
 def test_a_loss_that_is_dropped_is_freed():
     def loss(x):
         return (x - 1) ** 2

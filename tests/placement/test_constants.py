@@ -356,6 +356,7 @@ RULES = {
     [jd.jit, lambda f: jd.jit(jax.grad(f)), lambda f: jax.grad(jd.jit(f))],
     ids=["no grad", "grad inside", "grad outside"],
 )
+@pytest.mark.heavy
 def test_custom_rules(rule, transform):
     op = RULES[rule]()
     finding = rejection(transform(lambda x: op(x).sum()), jnp.ones(4))

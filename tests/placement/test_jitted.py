@@ -293,6 +293,7 @@ def test_a_ref_on_another_device(cpus):
 
 
 @pytest.mark.parametrize("mode", [jax.grad, jax.jacfwd, jax.jacrev, jax.hessian])
+@pytest.mark.heavy
 def test_derivatives_of_uncommitted_calls_run_on_the_device(mode, cpus):
     for fun in (lambda s: s**3, lambda s: 2 * s * s):
         result = mode(jd.jit(fun, device=cpus[1]))(1.0)

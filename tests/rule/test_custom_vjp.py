@@ -90,6 +90,7 @@ def test_sharded(mode, cpus):
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.heavy
 def test_pytrees_integers_keys_and_none(mode):
     @jd.custom_vjp
     def f(pair, index, key, frozen):

@@ -46,6 +46,7 @@ DISAGREEING = {
 
 
 @pytest.mark.parametrize("name", DISAGREEING)
+@pytest.mark.heavy
 def test_the_rule_decides_what_is_live(name):
     def loss(x):
         return jnp.exp(DISAGREEING[name](jnp.sqrt(x))[1:]).sum()

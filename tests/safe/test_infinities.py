@@ -316,6 +316,7 @@ LIVE = {
 
 
 @pytest.mark.parametrize("values", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.heavy
 def test_a_pole_or_an_overflow_that_matters_stays(values):
     safe = {name: jd.safe(fun, values=values) for name, (fun, _) in LIVE.items()}
 
@@ -337,6 +338,7 @@ def test_a_pole_or_an_overflow_that_matters_stays(values):
         lambda x: jnp.cbrt(x) * jnp.cbrt(x * x),
     ],
 )
+@pytest.mark.heavy
 def test_a_pole_that_is_absorbed_leaves_its_slope(fun):
     assert jax.grad(jd.safe(fun))(0.0) == 1
 

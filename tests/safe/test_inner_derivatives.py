@@ -109,6 +109,7 @@ def test_the_primitive_of_another_package():
 
 @pytest.mark.parametrize("is_reverse", [False, True])
 @pytest.mark.parametrize("calls_itself", [False, True])
+@pytest.mark.heavy
 def test_a_gradient_in_the_function_itself_keeps_its_value(is_reverse, calls_itself):
     code = jax.grad(exprel)
     force = (jax.custom_vjp if is_reverse else jax.custom_jvp)(code)

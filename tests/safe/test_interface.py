@@ -27,6 +27,7 @@ def test_it_keeps_the_name_and_the_signature():
     assert inspect.signature(safe) == inspect.signature(loss)
 
 
+@pytest.mark.heavy
 def test_pytrees_keywords_keys_and_other_arguments(device):
     def noisy(params, key, rows, *, act, mode="sum"):
         scale = jax.random.uniform(key) + params["b"][0]

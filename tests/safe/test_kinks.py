@@ -83,6 +83,7 @@ def test_a_root_is_flat_at_zero_and_its_square_is_not(name):
         (lambda x: (lambda r: lax.map(lambda w: w * r**2, WEIGHTS).sum())(norm(x)), 10),
     ],
 )
+@pytest.mark.heavy
 def test_other_ways_to_square_a_root(fun, factor):
     found = jax.jit(jax.jacrev(jax.grad(jd.safe(fun))))(np.zeros(2))
     np.testing.assert_allclose(found, factor * EYE, atol=1e-14)

@@ -220,6 +220,7 @@ def test_a_constant_is_what_its_cast_leaves(number, dtype, left):
     ],
     ids=["length", "square", "written out"],
 )
+@pytest.mark.heavy
 def test_the_sign_of_a_complex_number(fun, reference):
     def real(f):
         return lambda v: (f(lax.complex(v[:, 0], v[:, 1])) * (2 + 1j)).real

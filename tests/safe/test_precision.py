@@ -100,6 +100,7 @@ def test_products_before_and_after_a_tie(name):
     assert_right(lambda x: read(product(lowest(product(x)))))
 
 
+@pytest.mark.heavy
 def test_a_loss_that_sees_the_cluster_whole():
     assert_right(of_span)
 

@@ -216,6 +216,7 @@ def test_a_clip_before_a_while_loop_and_a_root_inside_or_after_it():
 
 
 @pytest.mark.parametrize("wrap", [by_its_jvp, by_its_vjp, by_recomputing])
+@pytest.mark.heavy
 def test_a_norm_at_zero_inside_a_rule_is_flat_and_claims_no_curvature(wrap):
     fun = jd.safe(wrap(lambda v: jnp.linalg.norm(v) ** 2 + v.sum()))
     slope, curvature = jax.jit(lambda v: (jax.grad(fun)(v), jax.jacrev(jax.grad(fun))(v)))(

@@ -127,6 +127,7 @@ def test_a_solvers_gradient_inside_the_loss_keeps_its_value():
 
 
 @pytest.mark.parametrize("kind", ["jvp", pytest.param("vjp", marks=pytest.mark.slow)])
+@pytest.mark.heavy
 def test_a_hessian_through_a_tie_in_a_rule_written_by_hand(kind):
     def cosine(a, module=jnp):
         w, v = module.linalg.eigh(a)

@@ -72,6 +72,7 @@ def test_a_lone_kink_keeps_the_slope_that_jax_gives_it(within):
 
 
 @pytest.mark.parametrize("within", WITHIN)
+@pytest.mark.heavy
 def test_a_pole_that_a_later_factor_removes_is_not_left_flat(within):
     pole = WITHIN[within](lambda x: jnp.where(x == 0, 0, 1 / x))
     gradient, _ = slopes(lambda x: x * x * pole(x))
@@ -113,11 +114,13 @@ CANCELLING = {
 @pytest.mark.parametrize(
     "name, within", list(zip(CANCELLING, itertools.cycle(["rows", "carry", "checkpoint", "cond"])))
 )
+@pytest.mark.heavy
 def test_switches_that_cancel_leave_no_wrong_slope(name, within):
     assert_right_or_nan(gradient(lambda x: CANCELLING[name](WITHIN[within], x)), np.ones(3))
 
 
 @pytest.mark.parametrize("name", ["a pole", "a sign that passes through", "a kink of a cubic"])
+@pytest.mark.heavy
 def test_nor_do_those_in_a_while_loop(name):
     (found,) = gradient(lambda x: CANCELLING[name](in_a_while_loop, x), X[:1], jax.jacfwd)
     assert np.isnan(found) or found == pytest.approx(1)
@@ -144,6 +147,7 @@ def test_what_follows_hides_no_wrong_slope(after, slope):
     assert_right_or_nan(gradient(lambda x: after(lax.map(jnp.sign, x) * abs(x)), X), slope(X))
 
 
+@pytest.mark.heavy
 def test_a_right_slope_stays_where_only_the_curvature_would_be_wrong():
     slope, hessian = slopes(lambda x: lax.map(relu, x) ** 2 + jnp.arcsinh(relu(-jnp.sinh(x))) ** 2)
     np.testing.assert_allclose(slope, 2 * X)
@@ -159,6 +163,7 @@ def test_a_right_slope_stays_where_only_the_curvature_would_be_wrong():
     ],
     ids=["kink", "two kinks", "mask"],
 )
+@pytest.mark.heavy
 def test_switches_that_do_not_cancel_keep_the_slopes_that_jax_gives_them(fun):
     x = np.tile(X, 3000).astype("float32")
     np.testing.assert_allclose(gradient(fun, x), jax.jit(jax.grad(lambda x: fun(x).sum()))(x), 1e-6)
@@ -219,6 +224,7 @@ length.defvjp(lambda v: (length(v), v), lambda v, g: (g * v / jnp.maximum(length
     [length, lambda v: jd.norm(v, ord=1), lambda v: lax.map(jnp.linalg.norm, v[None])[0]],
     ids=["custom rule", "op", "scan"],
 )
+@pytest.mark.heavy
 def test_a_floor_after_a_hidden_root_leaves_no_wrong_slope(size):
     def fun(v):
         return v[0] / jnp.maximum(s := size(v), 1e-30) * jnp.tanh(s)

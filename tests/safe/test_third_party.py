@@ -23,6 +23,7 @@ def assert_same_gradient(fun, reference, model):
         np.testing.assert_allclose(a, b, rtol=1e-9, atol=1e-12, equal_nan=False)
 
 
+@pytest.mark.heavy
 def test_an_attention_block():
     key = jax.random.key(0)
     model = eqx.nn.LayerNorm(4), eqx.nn.MultiheadAttention(2, 4, key=key)
@@ -77,6 +78,7 @@ LOSSES = {
 }
 
 
+@pytest.mark.heavy
 def test_optax_losses():
     x, targets = RNG.normal(size=(4, 3)), RNG.dirichlet(np.ones(3), 4)
     real = np.arange(4) != 1

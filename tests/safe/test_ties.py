@@ -111,6 +111,7 @@ def cases(*rows):
         (jd.linalg.eigh, "f", np.float64),
     ),
 )
+@pytest.mark.heavy
 def test_a_function_of_a_matrix(decompose, modes, dtype):
     assert_exact(lambda a: read(of_matrix(jnp.sin, a, decompose)), spectra(dtype), modes, dtype)
 
@@ -257,6 +258,7 @@ opaque.defvjp(lambda x: (jnp.sin(x), x), lambda x, g: (g * jnp.cos(x),))
         (lambda a: jnp.log(eigh(a)[0]).sum(), "ffr"),
     ),
 )
+@pytest.mark.heavy
 def test_what_is_not_computed_is_nan(loss, modes):
     assert_refused(loss, modes, [TIED, np.eye(4)])
 
@@ -315,6 +317,7 @@ def test_a_large_tied_matrix_hides_no_gap_of_its_neighbour():
     np.testing.assert_allclose(jax.jit(jax.grad(jd.safe(loss)))(a)[1], jax.grad(loss)(a)[1], 1e-5)
 
 
+@pytest.mark.heavy
 def test_a_gap_within_the_noise_stays_one_for_a_steep_loss():
     def loss(t):
         w, v = eigh(jnp.array([[1e6, t], [t, 1e6 + 1]], "float32"))

@@ -45,6 +45,7 @@ def arguments(device):
     return jax.device_put((X, jax.random.split(jax.random.key(0))), device)
 
 
+@pytest.mark.heavy
 def test_derivatives_follow_the_rule_and_leak_no_tracer(arguments, device):
     (f, _), (x, keys) = program(), arguments
     a, b = (np.asarray(jax.random.normal(key, X.shape)) for key in keys)

@@ -252,6 +252,7 @@ def test_pytrees_and_fixed_leaves(device):
         check_grads(f, (*args, lax.stop_gradient))
 
 
+@pytest.mark.heavy
 def test_padding_that_is_not_finite():
     x = np.array([1.0, np.nan, 3, np.inf, 1e300, -2])
     check_grads(jd.masked.var, (x, np.abs(x) < 10))
