@@ -81,6 +81,11 @@ def safe(fun: F, *, has_aux: bool = False, kinks: bool = True, values: bool = Fa
     formula's, if the guarded value agrees with the formula's limit. A wider guard, or one around a
     jump or a pole, keeps the derivatives of its branch.
 
+    **Switches that lie apart.** Kinks or jumps may cancel across a loop, a checkpoint or an index,
+    where no series follows. If up to 500 operations follow them, `safe` compares their slope with
+    those nearby, at several times the cost, and gives NaN where those agree and JAX's differs. The
+    comparison can miss, and after more operations JAX's slope stays.
+
     **Precision.** Matrix products and convolutions that lead to or follow from a differentiated
     `eigh`, `eig`, `svd` or op of `jd.linalg` get `precision="highest"`, even if you chose less. On
     a GPU they then take longer, and have more digits. Those in `custom_vmap`, a kernel or a
